@@ -1,0 +1,219 @@
+//! The bytes of a file that someone else may change while we read it.
+//!
+//! They are read with `pread` and never mapped: a mapped file that its owner truncates raises SIGBUS.
+
+use crate::error::invalid;
+use crate::id::{Digest, Stamp};
+use crate::limits;
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::unix::fs::FileExt;
+use std::sync::{Arc, OnceLock};
+
+#[derive(Clone)]
+pub(crate) struct Blob {
+    source: Arc<Source>,
+    base: u64,
+    len: u64,
+    digest: Arc<OnceLock<Digest>>,
+}
+
+struct Source {
+    bytes: Bytes,
+    stamp: Option<Stamp>,
+}
+
+enum Bytes {
+    File(File),
+    Memory(Vec<u8>),
+}
+
+/// Tells blobs apart without reading a file's content.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize)]
+pub(crate) enum BlobKey {
+    File { stamp: Stamp, base: u64, len: u64 },
+    Content(Digest),
+}
+
+/// A zeroed buffer, or an error where the allocator would abort.
+pub(crate) fn buffer(len: u64) -> io::Result<Vec<u8>> {
+    // Reserving first finds out whether there is room; `vec!` then gets untouched zero pages.
+    let fits = len <= limits::IN_MEMORY && Vec::<u8>::new().try_reserve_exact(len as usize).is_ok();
+    if !fits {
+        return Err(io::Error::new(io::ErrorKind::FileTooLarge, format!("{len} bytes do not fit in memory")));
+    }
+    Ok(vec![0; len as usize])
+}
+
+impl Blob {
+    fn new(bytes: Bytes, stamp: Option<Stamp>, len: u64) -> Self {
+        Self { source: Arc::new(Source { bytes, stamp }), base: 0, len, digest: Arc::default() }
+    }
+
+    pub fn from_file(file: File) -> io::Result<Self> {
+        let stamp = Stamp::from(&file.metadata()?);
+        Ok(Self::new(Bytes::File(file), Some(stamp), stamp.size))
+    }
+
+    pub fn from_bytes(bytes: Vec<u8>) -> Self {
+        let len = bytes.len() as u64;
+        Self::new(Bytes::Memory(bytes), None, len)
+    }
+
+    /// A copy in memory that keeps the file's identity and no longer depends on its filesystem.
+    pub fn detach(&self) -> io::Result<Self> {
+        Ok(Self::new(Bytes::Memory(self.read(0, self.len)?), self.stamp(), self.len))
+    }
+
+    pub fn len(&self) -> u64 {
+        self.len
+    }
+
+    /// The file's identity when it was opened.
+    pub fn stamp(&self) -> Option<Stamp> {
+        self.source.stamp.filter(|_| self.base == 0)
+    }
+
+    pub fn file(&self) -> Option<&File> {
+        match &self.source.bytes {
+            Bytes::File(file) => Some(file),
+            Bytes::Memory(_) => None,
+        }
+    }
+
+    pub fn key(&self) -> BlobKey {
+        match (self.source.stamp, &self.source.bytes) {
+            (Some(stamp), _) => BlobKey::File { stamp, base: self.base, len: self.len },
+            (None, _) => BlobKey::Content(self.digest().unwrap_or(Digest([0; 32]))),
+        }
+    }
+
+    /// A part of this blob, cut short where the blob ends.
+    pub fn slice(&self, offset: u64, len: u64) -> Self {
+        let offset = offset.min(self.len);
+        let len = len.min(self.len - offset);
+        if len == self.len {
+            return self.clone();
+        }
+        Self { source: self.source.clone(), base: self.base + offset, len, digest: Arc::default() }
+    }
+
+    /// All of the file that this is a part of.
+    pub fn whole_file(&self) -> Self {
+        let len = self.source.stamp.map_or(self.base + self.len, |stamp| stamp.size);
+        Self { source: self.source.clone(), base: 0, len, digest: Arc::default() }
+    }
+
+    fn check(&self, offset: u64, len: u64) -> io::Result<()> {
+        let inside = offset.checked_add(len).is_some_and(|end| end <= self.len);
+        if inside { Ok(()) } else { Err(invalid("the file is cut short")) }
+    }
+
+    pub fn read_into(&self, offset: u64, into: &mut [u8]) -> io::Result<()> {
+        self.check(offset, into.len() as u64)?;
+        let at = self.base + offset;
+        match &self.source.bytes {
+            Bytes::File(file) => file.read_exact_at(into, at),
+            Bytes::Memory(bytes) => {
+                into.copy_from_slice(&bytes[at as usize..][..into.len()]);
+                Ok(())
+            }
+        }
+    }
+
+    pub fn read(&self, offset: u64, len: u64) -> io::Result<Vec<u8>> {
+        self.check(offset, len)?;
+        let mut bytes = buffer(len)?;
+        self.read_into(offset, &mut bytes)?;
+        Ok(bytes)
+    }
+
+    /// The whole of a map file, kallsyms copy or the like.
+    pub fn read_text(&self) -> io::Result<Vec<u8>> {
+        if self.len > limits::TEXT_FILE {
+            return Err(invalid(format!("it is larger than the limit of {} bytes", limits::TEXT_FILE)));
+        }
+        self.read(0, self.len)
+    }
+
+    /// The whole lines of a file that is being appended to, as it is now.
+    pub fn detach_text(&self) -> io::Result<Self> {
+        let Some(file) = self.file() else { return Ok(self.clone()) };
+        let mut text = Self::from_file(file.try_clone()?)?.read_text()?;
+        text.truncate(memchr::memrchr(b'\n', &text).map_or(0, |last| last + 1));
+        Ok(Self::from_bytes(text))
+    }
+
+    pub fn for_each_chunk(&self, mut each: impl FnMut(&[u8]) -> io::Result<()>) -> io::Result<()> {
+        const CHUNK: u64 = 256 << 10;
+        let mut chunk = vec![0; self.len.min(CHUNK) as usize];
+        for offset in (0..self.len).step_by(CHUNK as usize) {
+            let chunk = &mut chunk[..(self.len - offset).min(CHUNK) as usize];
+            self.read_into(offset, chunk)?;
+            each(chunk)?;
+        }
+        Ok(())
+    }
+
+    pub fn into_reader(self) -> impl io::Read {
+        struct Cursor(Blob, u64);
+        impl io::Read for Cursor {
+            fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
+                let len = (self.0.len - self.1).min(into.len() as u64);
+                self.0.read_into(self.1, &mut into[..len as usize])?;
+                self.1 += len;
+                Ok(len as usize)
+            }
+        }
+        Cursor(self, 0)
+    }
+
+    /// Copies the content, inside the kernel where that is possible and worth a system call.
+    pub fn send(&self, out: &mut io::BufWriter<&mut File>) -> io::Result<()> {
+        let mut at = self.base;
+        if let Some(file) = self.file().filter(|_| self.len > 64 << 10) {
+            out.flush()?;
+            loop {
+                let left = (self.base + self.len - at).min(1 << 30) as usize;
+                if !rustix::fs::copy_file_range(file, Some(&mut at), out.get_ref(), None, left).is_ok_and(|len| len > 0)
+                {
+                    break;
+                }
+            }
+        }
+        self.slice(at - self.base, u64::MAX).for_each_chunk(|chunk| out.write_all(chunk))
+    }
+
+    /// Copies the content, and returns the hash of exactly what was written.
+    pub fn copy_to(&self, out: &mut impl Write) -> io::Result<Digest> {
+        let mut hasher = blake3::Hasher::new();
+        self.for_each_chunk(|chunk| {
+            hasher.update(chunk);
+            out.write_all(chunk)
+        })?;
+        let digest = hasher.finalize().into();
+        if self.was_rewritten() || *self.digest.get_or_init(|| digest) != digest {
+            return Err(invalid("the file changed while it was read"));
+        }
+        Ok(digest)
+    }
+
+    /// Whether the file's content changed since it was opened. Being unlinked does not count.
+    fn was_rewritten(&self) -> bool {
+        let now = self.file().and_then(|file| file.metadata().ok()).map(|meta| Stamp::from(&meta));
+        now.zip(self.source.stamp).is_some_and(|(now, then)| now.modified != then.modified)
+    }
+
+    pub fn digest(&self) -> io::Result<Digest> {
+        self.known_digest().map_or_else(|| self.copy_to(&mut io::sink()), Ok)
+    }
+
+    pub fn known_digest(&self) -> Option<Digest> {
+        self.digest.get().copied()
+    }
+
+    /// Records a hash that the store already has for this very file.
+    pub fn assume_digest(&self, digest: Digest) {
+        _ = self.digest.set(digest);
+    }
+}

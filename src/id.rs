@@ -1,0 +1,172 @@
+//! Identities of files and processes.
+
+use serde::{Deserialize, Serialize};
+use std::fmt;
+
+/// A process id, as numbered where perf runs.
+pub(crate) type Pid = u32;
+
+/// A GNU build ID, cut to the 20 bytes that perf keeps. Its owner chose it, so it may be forged.
+#[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(into = "String", try_from = "String")]
+pub(crate) struct BuildId {
+    bytes: [u8; 20],
+    len: u8,
+}
+
+/// The first bytes of each ID that this tool derives for perf's cache.
+const DERIVED: [u8; 4] = *b"pmap";
+
+impl BuildId {
+    pub fn new(id: &[u8]) -> Option<Self> {
+        let len = id.len().min(20);
+        let mut bytes = [0; 20];
+        bytes[..len].copy_from_slice(&id[..len]);
+        (bytes != [0; 20]).then_some(Self { bytes, len: len as u8 })
+    }
+
+    /// An ID that follows from content alone, so that no binary can claim another's cache entry.
+    pub fn derive(binary: Digest, symbol_file: Digest) -> Self {
+        let mut bytes = [0; 20];
+        bytes[..4].copy_from_slice(&DERIVED);
+        bytes[4..10].copy_from_slice(&binary.0[..6]);
+        bytes[10..].copy_from_slice(&symbol_file.0[..10]);
+        Self { bytes, len: 20 }
+    }
+
+    pub fn is_derived(self) -> bool {
+        self.len == 20 && self.bytes.starts_with(&DERIVED)
+    }
+
+    pub fn is_derived_from(self, binary: Digest) -> bool {
+        self.is_derived() && self.bytes[4..10] == binary.0[..6]
+    }
+
+    pub fn as_bytes(&self) -> &[u8] {
+        &self.bytes[..usize::from(self.len)]
+    }
+
+    /// Equality that ignores the zeros with which old perf pads a short ID.
+    pub fn matches(self, other: Self) -> bool {
+        self.bytes == other.bytes
+    }
+
+    /// `ab/cdef…`, the name below a `.build-id` folder.
+    pub fn as_path(self) -> String {
+        let hex = self.to_string();
+        format!("{}/{}", &hex[..2], &hex[2..])
+    }
+}
+
+impl fmt::Display for BuildId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&hex::encode(self.as_bytes()))
+    }
+}
+
+impl std::str::FromStr for BuildId {
+    type Err = &'static str;
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        hex::decode(text).ok().and_then(|id| Self::new(&id)).ok_or("not a build ID")
+    }
+}
+
+/// The BLAKE3 hash of some content.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(into = "String", try_from = "String")]
+pub(crate) struct Digest(pub [u8; 32]);
+
+impl Digest {
+    pub fn of(bytes: &[u8]) -> Self {
+        blake3::hash(bytes).into()
+    }
+}
+
+impl From<blake3::Hash> for Digest {
+    fn from(hash: blake3::Hash) -> Self {
+        Self(hash.into())
+    }
+}
+
+impl fmt::Display for Digest {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&hex::encode(self.0))
+    }
+}
+
+impl std::str::FromStr for Digest {
+    type Err = &'static str;
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let mut bytes = [0; 32];
+        hex::decode_to_slice(text, &mut bytes).map_err(|_| "not a BLAKE3 hash")?;
+        Ok(Self(bytes))
+    }
+}
+
+macro_rules! stored_as_text {
+    ($($name:ident),*) => {$(
+        impl From<$name> for String {
+            fn from(id: $name) -> String {
+                id.to_string()
+            }
+        }
+        impl TryFrom<String> for $name {
+            type Error = &'static str;
+            fn try_from(text: String) -> Result<Self, Self::Error> {
+                text.parse()
+            }
+        }
+        impl fmt::Debug for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                fmt::Display::fmt(self, f)
+            }
+        }
+    )*};
+}
+stored_as_text!(BuildId, Digest);
+
+/// A device and an inode number. Alone it identifies a file only while something holds that file.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(crate) struct Inode {
+    pub major: u32,
+    pub minor: u32,
+    pub number: u64,
+}
+
+impl fmt::Display for Inode {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "inode {} on device {:02x}:{:02x}", self.number, self.major, self.minor)
+    }
+}
+
+/// One state of one file: any write or replacement changes it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
+pub(crate) struct Stamp {
+    pub inode: Inode,
+    pub size: u64,
+    /// Nanoseconds since the epoch, as is `changed`.
+    pub modified: i64,
+    pub changed: i64,
+}
+
+impl From<&std::fs::Metadata> for Stamp {
+    fn from(meta: &std::fs::Metadata) -> Self {
+        use std::os::unix::fs::MetadataExt;
+        let nanos = |secs: i64, nanos: i64| secs.saturating_mul(1_000_000_000).saturating_add(nanos);
+        let (major, minor) = (rustix::fs::major(meta.dev()), rustix::fs::minor(meta.dev()));
+        Self {
+            inode: Inode { major, minor, number: meta.ino() },
+            size: meta.len(),
+            modified: nanos(meta.mtime(), meta.mtime_nsec()),
+            changed: nanos(meta.ctime(), meta.ctime_nsec()),
+        }
+    }
+}
+
+/// A process within one boot. The start time tells apart the owners of a reused pid.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub(crate) struct ProcessId {
+    pub pid: Pid,
+    /// Clock ticks since boot.
+    pub start: u64,
+}

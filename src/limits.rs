@@ -1,0 +1,32 @@
+//! Bounds on what hostile input may cost. docs/privileges.md lists them for users.
+
+use std::time::Duration;
+
+/// Bytes in one binary or debug file.
+pub(crate) const FILE: u64 = 16 << 30;
+/// Bytes that one section, decompressed stream or recovered binary may take in memory.
+pub(crate) const IN_MEMORY: u64 = 4 << 30;
+/// Bytes of a file that is mostly holes, or that must be read whole from a slow filesystem.
+pub(crate) const SUSPECT_FILE: u64 = 1 << 30;
+/// How many times larger than its input a decompressed section may be, beyond a small allowance.
+pub(crate) const EXPANSION: u64 = 200;
+/// Functions in one binary.
+pub(crate) const SYMBOLS: usize = 16 << 20;
+/// Bytes of all the names in one binary.
+pub(crate) const NAMES: usize = 1 << 30;
+/// Bytes in one name. Longer ones are cut.
+pub(crate) const NAME: usize = 64 << 10;
+/// Sections or segments in one binary.
+pub(crate) const SECTIONS: usize = 1 << 20;
+/// Bytes in a JIT map, kallsyms copy, snapshot or manifest.
+pub(crate) const TEXT_FILE: u64 = 1 << 30;
+/// Frames in one unwound stack.
+pub(crate) const FRAMES: usize = 1024;
+/// Folder entries looked at in one search.
+pub(crate) const SEARCH_ENTRIES: usize = 500_000;
+/// Folder depth of a search.
+pub(crate) const SEARCH_DEPTH: usize = 32;
+/// Time for one search.
+pub(crate) const SEARCH_TIME: Duration = Duration::from_secs(20);
+/// Time for a target's filesystem or memory to answer.
+pub(crate) const ANSWER_TIME: Duration = Duration::from_secs(3);

@@ -1,0 +1,136 @@
+//! Why an address has no name, and what to do about it.
+
+use serde::{Deserialize, Serialize};
+use std::fmt;
+
+/// Why an address has no name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum Reason {
+    /// No executable mapping holds the address.
+    NotMapped,
+    /// The mapped file was in none of the places searched.
+    NotFound,
+    /// Only other files, such as another build, were found.
+    Mismatch,
+    /// The kernel refused access to the process's files.
+    Denied,
+    /// A likely file was found, but nothing could show that it is the mapped one.
+    Unproven,
+    /// The mapped file is not a usable ELF file.
+    NotElf,
+    /// The file is beyond the size limit.
+    TooLarge,
+    /// The file's filesystem did not answer.
+    TimedOut,
+    /// The code has no file, and no JIT map names it.
+    Anonymous,
+    /// The code is in a sandbox's memory and matches no binary within reach.
+    SandboxOnly,
+    /// The code matches several binaries, or too little of it is there to tell.
+    Ambiguous,
+    /// The mapping was gone before anything looked at it.
+    Unobserved,
+    /// The recording comes from another machine or boot.
+    OtherMachine,
+    /// The binary was found, but no symbol covers the address.
+    NoSymbol,
+    /// The kernel symbols at hand are of another build.
+    OtherKernel,
+    /// The kernel symbols at hand are of another boot, so KASLR may have moved the code.
+    OtherBoot,
+    /// Kernel addresses read as zero.
+    KernelHidden,
+}
+
+impl Reason {
+    fn words(self) -> (&'static str, &'static str) {
+        const NAME_IT: &str = "give a copy of the file with --binary, --binary-ns or --symfs";
+        const WATCH: &str = "record with `perfmap-gen perf record`, or run `perfmap-gen watch` beside perf";
+        match self {
+            Self::NotMapped => {
+                ("no mapping holds the address", "if perf lost events, record with a larger buffer (-m)")
+            }
+            Self::NotFound => ("the binary was not found", NAME_IT),
+            Self::Mismatch => ("only a different file was found", NAME_IT),
+            Self::Denied => (
+                "access to the binary was refused",
+                "run with CAP_SYS_PTRACE, CAP_DAC_READ_SEARCH and CAP_CHECKPOINT_RESTORE, or give a copy with --binary",
+            ),
+            Self::Unproven => ("nothing shows that the file found is the mapped one", "vouch for it with --binary"),
+            Self::NotElf => ("the mapped file is not a usable ELF file", "give an intact copy with --binary"),
+            Self::TooLarge => {
+                ("the file is beyond the size limit", "give a copy without its debug sections with --binary")
+            }
+            Self::TimedOut => ("its filesystem did not answer", NAME_IT),
+            Self::Anonymous => {
+                ("the code has no file and no JIT map", "make the runtime write a perf map (node: --perf-basic-prof)")
+            }
+            Self::SandboxOnly => (
+                "the code is in the sandbox's memory, and its ELF file is not there whole",
+                "copy the program out of the sandbox and give it with --binary",
+            ),
+            Self::Ambiguous => ("the code does not match one binary clearly", "name the right one with --binary"),
+            Self::Unobserved => ("the mapping was gone before it could be verified", WATCH),
+            Self::OtherMachine => (
+                "the recording is from another machine or boot",
+                "run `perfmap-gen pack` where it was made, or give its binaries with --symfs",
+            ),
+            Self::NoSymbol => {
+                ("no symbol covers the address", "give the debug file with --debug-dir, or set DEBUGINFOD_URLS")
+            }
+            Self::OtherKernel => ("the kernel was another build", "give that kernel's --vmlinux or --kallsyms"),
+            Self::OtherBoot => (
+                "the kernel symbols are from another boot, and KASLR moves the kernel at each boot",
+                "give --vmlinux or --kallsyms, which are shifted to the recorded base",
+            ),
+            Self::KernelHidden => (
+                "kernel addresses read as zero (kernel.kptr_restrict)",
+                "record and report with CAP_SYSLOG and with kptr_restrict below 2",
+            ),
+        }
+    }
+
+    /// The one thing to do next.
+    pub fn advice(self) -> &'static str {
+        self.words().1
+    }
+}
+
+impl fmt::Display for Reason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.words().0)
+    }
+}
+
+impl std::error::Error for Reason {}
+
+/// One place that was tried, and what came of it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Attempt {
+    pub place: String,
+    pub result: String,
+}
+
+/// A mapping whose binary is not available.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Miss {
+    pub reason: Reason,
+    pub tried: Vec<Attempt>,
+}
+
+impl Miss {
+    /// The "place" of the entry that gives the identity of what is mapped.
+    pub const MAPPED: &str = "what is mapped";
+
+    pub fn mapped(&self) -> Option<String> {
+        self.tried.iter().find(|attempt| attempt.place == Self::MAPPED).map(|attempt| attempt.result.clone())
+    }
+}
+
+impl From<Reason> for Miss {
+    fn from(reason: Reason) -> Self {
+        Self { reason, tried: Vec::new() }
+    }
+}

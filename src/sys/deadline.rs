@@ -1,0 +1,49 @@
+//! Calls that a target can block for ever, such as a read from its own FUSE mount.
+
+use std::cell::RefCell;
+use std::io;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::mpsc::{self, RecvTimeoutError, Sender};
+use std::time::Duration;
+
+type Job = Box<dyn FnOnce() + Send>;
+
+thread_local! {
+    static HELPER: RefCell<Option<Sender<Job>>> = const { RefCell::new(None) };
+}
+
+static TIMEOUTS: AtomicUsize = AtomicUsize::new(0);
+
+/// How many calls have been given up on.
+pub(crate) fn timeouts() -> usize {
+    TIMEOUTS.load(Ordering::Relaxed)
+}
+
+/// Runs `work` on a helper thread. A blocked system call cannot be cancelled, so after `limit`
+/// that thread is left behind and the next call gets a new one.
+pub(crate) fn within<T: Send + 'static>(
+    limit: Duration,
+    work: impl FnOnce() -> io::Result<T> + Send + 'static,
+) -> io::Result<T> {
+    let helper = match HELPER.take() {
+        Some(helper) => helper,
+        None => {
+            let (helper, jobs) = mpsc::channel::<Job>();
+            std::thread::Builder::new().spawn(move || jobs.into_iter().for_each(|job| job()))?;
+            helper
+        }
+    };
+    let (done, result) = mpsc::sync_channel(1);
+    _ = helper.send(Box::new(move || _ = done.send(work())));
+    match result.recv_timeout(limit) {
+        Ok(result) => {
+            HELPER.set(Some(helper));
+            result
+        }
+        Err(RecvTimeoutError::Timeout) => {
+            TIMEOUTS.fetch_add(1, Ordering::Relaxed);
+            Err(io::Error::new(io::ErrorKind::TimedOut, format!("no answer within {limit:?}")))
+        }
+        Err(RecvTimeoutError::Disconnected) => Err(io::Error::other("the reading thread ended")),
+    }
+}
