@@ -1,0 +1,208 @@
+//! Functions from DWARF.
+
+use super::merge::Inputs;
+use super::{DebugFiles, Function, Source, plt};
+use crate::addr::{ElfAddr, Span, overlapping};
+use crate::elf::Elf;
+use crate::limits;
+use crate::text::Name;
+use gimli::{AttributeValue, DwoId, Reader as _, RunTimeEndian, SectionId};
+use rustc_hash::FxHashMap;
+use std::convert::Infallible;
+use std::sync::Arc;
+
+pub(super) type Reader = gimli::EndianReader<RunTimeEndian, Bytes>;
+pub(super) type Dwarf = gimli::Dwarf<Reader>;
+type Unit = gimli::Unit<Reader>;
+type Die = gimli::DebuggingInformationEntry<Reader>;
+type Bytes = Arc<[u8]>;
+
+pub(super) fn endian(elf: &Elf) -> RunTimeEndian {
+    if elf.endian == object::Endianness::Little { RunTimeEndian::Little } else { RunTimeEndian::Big }
+}
+
+fn section(elf: &Elf, name: Option<&str>) -> Reader {
+    // Variables' locations and macros are large, and name no code.
+    let wanted = name.filter(|name| !name.starts_with(".debug_loc") && !name.starts_with(".debug_mac"));
+    Reader::new(wanted.and_then(|name| elf.data_of(name)).unwrap_or_default().into(), endian(elf))
+}
+
+fn load(elf: &Elf, name: fn(SectionId) -> Option<&'static str>) -> Dwarf {
+    let Ok(dwarf) = Dwarf::load(|id| Ok::<_, Infallible>(section(elf, name(id))));
+    dwarf
+}
+
+/// A binary's DWARF, with the parts of it that are in other files.
+pub(super) struct DebugInfo {
+    pub main: Arc<Dwarf>,
+    packages: Vec<gimli::DwarfPackage<Reader>>,
+    objects: FxHashMap<DwoId, Elf>,
+}
+
+impl DebugInfo {
+    pub fn load(elf: &Elf, debug: &DebugFiles) -> Option<Self> {
+        let mut main = load(debug.with_dwarf(elf)?, |id| Some(id.name()));
+        if let Some(supplement) = &debug.supplement {
+            main.set_sup(load(supplement, |id| Some(id.name())));
+        }
+        let (packages, objects): (Vec<_>, Vec<_>) =
+            debug.split.iter().partition(|file| file.section(".debug_cu_index").is_some());
+        let package = |file| {
+            gimli::DwarfPackage::load(|id| Ok::<_, gimli::Error>(section(file, id.dwo_name())), section(file, None))
+                .ok()
+        };
+        let objects = objects.into_iter().filter_map(|file| Some((split_id(file)?, file.clone())));
+        Some(Self {
+            main: Arc::new(main),
+            packages: packages.into_iter().filter_map(package).collect(),
+            objects: objects.collect(),
+        })
+    }
+
+    /// The rest of a skeleton unit.
+    pub fn split(&self, id: DwoId) -> Option<Dwarf> {
+        self.packages.iter().find_map(|package| package.find_cu(id, &self.main).ok()?).or_else(|| {
+            let mut dwarf = load(self.objects.get(&id)?, SectionId::dwo_name);
+            dwarf.make_dwo(&self.main);
+            Some(dwarf)
+        })
+    }
+}
+
+fn units(dwarf: &Dwarf) -> impl Iterator<Item = Unit> {
+    let mut headers = dwarf.units();
+    std::iter::from_fn(move || headers.next().ok()?).filter_map(|header| dwarf.unit(header).ok())
+}
+
+/// The ID of the unit in a `.dwo` file.
+pub(crate) fn split_id(file: &Elf) -> Option<DwoId> {
+    let mut dwarf = load(file, SectionId::dwo_name);
+    dwarf.file_type = gimli::DwarfFileType::Dwo;
+    units(&dwarf).find_map(|unit| unit.dwo_id)
+}
+
+/// The `.dwo` files that `file` refers to: each one's ID, and its path where it was compiled.
+pub(crate) fn split_units(file: &Elf) -> Vec<(DwoId, Name)> {
+    // Skeleton units are tiny, so large DWARF without their index is not worth reading for this.
+    let small = file.section(".debug_info").is_some_and(|info| info.size < 16 << 20);
+    if file.section(".debug_addr").is_none() || !(small || file.section(".debug_gnu_pubnames").is_some()) {
+        return Vec::new();
+    }
+    let dwarf = load(file, |id| Some(id.name()));
+    let name = |text: Reader| Some(Name::new(text.to_slice().ok().filter(|text| text.len() < 4096)?));
+    let path = |unit: Unit| {
+        let file = name(dwarf.attr_string(&unit, unit.dwo_name().ok()??).ok()?)?;
+        let folder = unit.comp_dir.clone().and_then(name).unwrap_or_default();
+        Some((unit.dwo_id?, Name::of_path(&folder.as_path().join(file.as_path()))))
+    };
+    units(&dwarf).filter_map(path).take(1 << 16).collect()
+}
+
+/// Reading DWARF is slow, and pointless when the symbol tables have left no function out.
+fn is_needed(inputs: &Inputs<'_>, text: &[Span<ElfAddr>]) -> bool {
+    let nameless = |frame: &Span<ElfAddr>| {
+        let next = inputs.symbols.get(inputs.symbols.partition_point(|(symbol, _)| symbol.addr < frame.start));
+        text.iter().any(|text| text.covers(*frame))
+            && overlapping(inputs.named, *frame, |named| named.span).is_empty()
+            && next.is_none_or(|(symbol, _)| !frame.contains(symbol.addr))
+    };
+    let total = text.iter().map(|text| u128::from(text.len())).sum::<u128>();
+    let named = inputs.named.iter().map(|named| u128::from(named.span.len())).sum::<u128>();
+    named < total * 9 / 10 || inputs.frames.iter().any(nameless)
+}
+
+pub(super) fn functions(inputs: &Inputs<'_>) -> Vec<Function<'static>> {
+    let Some(file) = inputs.debug.with_dwarf(inputs.elf) else { return Vec::new() };
+    let sections = file.sections.iter().filter(|section| section.is_code() && !plt::is_plt(&section.name));
+    let text: Vec<_> = sections.map(|section| section.in_memory()).take(256).collect();
+    let Some(info) = is_needed(inputs, &text).then(|| DebugInfo::load(inputs.elf, inputs.debug)).flatten() else {
+        return Vec::new();
+    };
+    // Ranges and names can be shared, so a small file could otherwise cost without bound.
+    let budget = file.blob.len().saturating_mul(64).min(limits::NAMES as u64) as usize + (16 << 20);
+    let mut collector = Collector { text, found: Vec::new(), budget };
+    let main = Units::new(&info.main, info.main.sup());
+    for unit in &main.own {
+        collector.add(&main, unit);
+        if let Some(split) = unit.dwo_id.and_then(|id| info.split(id)) {
+            let mut rest = Units::new(&split, None);
+            rest.own.iter_mut().for_each(|part| part.copy_relocated_attributes(unit));
+            rest.own.iter().for_each(|part| collector.add(&rest, part));
+        }
+    }
+    collector.found
+}
+
+/// The units that a reference can lead to.
+struct Units<'a> {
+    dwarf: &'a Dwarf,
+    own: Vec<Unit>,
+    supplement: Option<Box<Units<'a>>>,
+}
+
+impl<'a> Units<'a> {
+    fn new(dwarf: &'a Dwarf, supplement: Option<&'a Dwarf>) -> Self {
+        let lean = units(dwarf).map(|mut unit| {
+            unit.line_program = None;
+            unit
+        });
+        Self { dwarf, own: lean.collect(), supplement: supplement.map(|dwarf| Box::new(Self::new(dwarf, None))) }
+    }
+
+    /// The linkage name of `die` or of what it is an instance of, else the plain name.
+    fn name(&self, unit: &Unit, die: &Die, depth: u8) -> Option<(Reader, bool)> {
+        let text = |attribute| self.dwarf.attr_string(unit, die.attr_value(attribute)?).ok();
+        if let Some(linkage) = text(gimli::DW_AT_linkage_name).or_else(|| text(gimli::DW_AT_MIPS_linkage_name)) {
+            return Some((linkage, true));
+        }
+        let origin = die.attr_value(gimli::DW_AT_specification).or(die.attr_value(gimli::DW_AT_abstract_origin));
+        let inherited = origin.filter(|_| depth < 8).and_then(|origin| match origin {
+            AttributeValue::UnitRef(offset) => self.name(unit, &unit.entry(offset).ok()?, depth + 1),
+            AttributeValue::DebugInfoRef(offset) => self.name_at(offset, depth + 1),
+            AttributeValue::DebugInfoRefSup(offset) => self.supplement.as_ref()?.name_at(offset, depth + 1),
+            _ => None,
+        });
+        match inherited {
+            Some((_, true)) => inherited,
+            _ => text(gimli::DW_AT_name).map(|name| (name, false)).or(inherited),
+        }
+    }
+
+    fn name_at(&self, offset: gimli::DebugInfoOffset, depth: u8) -> Option<(Reader, bool)> {
+        let unit = self.own.get(self.own.partition_point(|unit| unit.header.offset().0 <= offset.0).checked_sub(1)?)?;
+        self.name(unit, &unit.entry(offset.to_unit_offset(&unit.header)?).ok()?, depth)
+    }
+}
+
+struct Collector {
+    text: Vec<Span<ElfAddr>>,
+    found: Vec<Function<'static>>,
+    budget: usize,
+}
+
+impl Collector {
+    fn add(&mut self, units: &Units<'_>, unit: &Unit) {
+        let mut dies = unit.entries();
+        while let Ok(Some(die)) = dies.next_dfs() {
+            if die.tag() != gimli::DW_TAG_subprogram
+                || !(die.has_attr(gimli::DW_AT_low_pc) || die.has_attr(gimli::DW_AT_ranges))
+            {
+                continue;
+            }
+            let (Ok(mut ranges), Some((name, _))) = (units.dwarf.die_ranges(unit, die), units.name(unit, die, 0))
+            else {
+                continue;
+            };
+            let name = &name.bytes()[..name.len().min(limits::NAME)];
+            while let Ok(Some(range)) = ranges.next() {
+                let Some(left) = self.budget.checked_sub(name.len() + 64) else { return };
+                self.budget = left;
+                // A function that the linker dropped keeps its entry, with an address near zero.
+                let span = Span { start: ElfAddr(range.begin), end: ElfAddr(range.end) };
+                if self.text.iter().any(|text| text.covers(span)) {
+                    self.found.push(Function { span, name: name.to_vec().into(), source: Source::Dwarf });
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,63 @@
+//! The kernel's symbol list, as /proc/kallsyms and System.map give it.
+
+use super::{Source, SymbolTable};
+use crate::addr::{Address, ElfAddr, PAGE, Span};
+use crate::text::{hex, lines, word};
+
+pub(crate) struct Line<'a> {
+    pub addr: ElfAddr,
+    kind: u8,
+    pub name: &'a [u8],
+    /// `[ext4]` or `[bpf]`; empty for the kernel itself.
+    pub module: &'a [u8],
+}
+
+pub(crate) fn parse_line(line: &[u8]) -> Option<Line<'_>> {
+    let (addr, rest) = word(line);
+    let (&[kind], rest) = word(rest) else { return None };
+    let (name, module) = word(rest);
+    Some(Line { addr: ElfAddr(hex(addr)?), kind, name, module }).filter(|_| !name.is_empty())
+}
+
+pub(crate) struct Kallsyms<'a>(Vec<Line<'a>>);
+
+impl<'a> Kallsyms<'a> {
+    pub fn parse(text: &'a [u8]) -> Self {
+        let mut symbols: Vec<_> = lines(text).filter_map(parse_line).collect();
+        let underscores = |name: &[u8]| name.iter().take_while(|&&byte| byte == b'_').count();
+        symbols.sort_by(|a, b| {
+            let preference =
+                |line: &Line<'a>| (line.kind != b'T', line.kind != b't', underscores(line.name), line.name);
+            a.addr.cmp(&b.addr).then_with(|| preference(a).cmp(&preference(b)))
+        });
+        Self(symbols)
+    }
+
+    pub fn lines(&self) -> &[Line<'a>] {
+        &self.0
+    }
+
+    /// Whether the addresses were withheld.
+    pub fn is_zeroed(&self) -> bool {
+        self.0.last().is_some_and(|last| last.addr == ElfAddr(0))
+    }
+
+    pub fn address_of(&self, name: &[u8]) -> Option<ElfAddr> {
+        self.0.iter().find(|line| line.name == name && line.module.is_empty()).map(|line| line.addr)
+    }
+
+    /// The functions of one module. The list has no sizes, so each runs to the next symbol.
+    pub fn table(&self, module: &[u8]) -> SymbolTable {
+        let mut groups = self.0.chunk_by(|a, b| a.addr == b.addr).map(|aliases| &aliases[0]).peekable();
+        let functions = std::iter::from_fn(|| Some((groups.next()?, groups.peek().copied())));
+        let is_code = |line: &Line<'_>| {
+            matches!(line.kind, b't' | b'T' | b'w' | b'W') && !matches!(line.name, b"_etext" | b"_einittext")
+        };
+        SymbolTable::new(functions.filter(|(line, _)| line.module == module && is_code(line)).map(|(line, next)| {
+            let page_end = ElfAddr(line.addr.0 | (PAGE - 1)).plus(1);
+            let end =
+                next.map_or(page_end, |next| if next.module == module { next.addr } else { next.addr.min(page_end) });
+            (Span { start: line.addr, end }, line.name, Source::Kallsyms)
+        }))
+    }
+}
