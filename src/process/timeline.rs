@@ -1,0 +1,305 @@
+//! The address spaces of a recording, at every moment of it.
+//!
+//! Only the few records that change an address space are put in time order. Samples can then be
+//! looked up in any order, so they never have to be held or sorted.
+
+use super::maps::Backing;
+use crate::addr::{ProcessAddr, Span, SpanMap, containing};
+use crate::id::Pid;
+use crate::perfdata::Mode;
+use crate::perfdata::record::{Change, Mmap};
+use crate::text::Name;
+use rustc_hash::FxHashMap;
+use std::ops::Range;
+
+/// An index into [`Timeline::maps`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct MapId(pub u32);
+
+/// An index into [`Timeline::images`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct ImageId(pub u32);
+
+/// Where a record is in a recording.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Origin {
+    pub part: usize,
+    pub position: u64,
+    pub size: usize,
+}
+
+pub(crate) struct Mapped {
+    pub record: Mmap,
+    /// 0 for a mapping that was there before the recording began.
+    pub time: u64,
+    pub origin: Origin,
+    pub image: ImageId,
+    /// Whether any other record was ever at its addresses.
+    pub contested: bool,
+    /// What it took its addresses from.
+    under: Vec<(Span<ProcessAddr>, MapId)>,
+}
+
+impl Mmap {
+    /// Whether perf looks its code up in a map file.
+    pub fn is_anonymous(&self) -> bool {
+        Backing::of(&self.name) == Backing::Anonymous || self.is_hugetlb()
+    }
+
+    /// Whether its name stands for memory, and not for one binary.
+    pub fn is_memory(&self) -> bool {
+        Backing::of(&self.name) != Backing::File
+    }
+}
+
+/// One address space: a process from its fork or exec to its next exec.
+#[derive(Default)]
+pub(crate) struct Image {
+    pub pid: Pid,
+    pub since: u64,
+    pub exited: Option<u64>,
+    /// The image that it started as a copy of.
+    pub parent: Option<ImageId>,
+    /// The image that made it, by fork or by exec.
+    pub creator: Option<ImageId>,
+    pub children: Vec<ImageId>,
+    /// The image whose later mappings it gets too, as systrap's workers do.
+    pub leader: Option<ImageId>,
+    /// Its own code mappings, oldest first.
+    pub maps: Vec<MapId>,
+    /// Whether it maps code from gVisor's memory.
+    pub has_pool: bool,
+    latest: SpanMap<ProcessAddr, MapId>,
+}
+
+/// The answer to a lookup, and for which addresses and times it is the same.
+#[derive(Clone)]
+pub(crate) struct Hit {
+    pub map: Option<MapId>,
+    pub span: Span<ProcessAddr>,
+    pub during: Range<u64>,
+}
+
+impl Hit {
+    #[inline]
+    pub fn holds(&self, addr: ProcessAddr, time: u64) -> bool {
+        self.span.contains(addr) && self.during.contains(&time)
+    }
+
+    fn narrow(&mut self, span: Span<ProcessAddr>) {
+        self.span = self.span.intersect(span).unwrap_or_default();
+    }
+}
+
+/// A sample without a timestamp comes after everything.
+pub(crate) const LATEST: u64 = u64::MAX - 1;
+
+pub(crate) struct Timeline {
+    pub maps: Vec<Mapped>,
+    pub images: Vec<Image>,
+    pub lost_records: u64,
+    pub lost_samples: u64,
+    by_pid: FxHashMap<Pid, Vec<ImageId>>,
+    comms: FxHashMap<Pid, Vec<(u64, Name)>>,
+}
+
+impl Default for Timeline {
+    fn default() -> Self {
+        let (maps, by_pid, comms) = Default::default();
+        Self { maps, images: vec![Image::default()], lost_records: 0, lost_samples: 0, by_pid, comms }
+    }
+}
+
+impl Timeline {
+    /// The kernel, its modules and its BPF programs.
+    pub const KERNEL: ImageId = ImageId(0);
+    /// How the name of a mapping starts that stands for one kernel symbol.
+    pub const SYMBOL: &[u8] = b"symbol:";
+
+    pub fn map(&self, id: MapId) -> &Mapped {
+        &self.maps[id.0 as usize]
+    }
+
+    pub fn image(&self, id: ImageId) -> &Image {
+        &self.images[id.0 as usize]
+    }
+
+    pub fn image_mut(&mut self, id: ImageId) -> &mut Image {
+        &mut self.images[id.0 as usize]
+    }
+
+    pub fn image_ids(&self) -> impl Iterator<Item = ImageId> + use<> {
+        (1..self.images.len() as u32).map(ImageId)
+    }
+
+    /// `id`, then the image that it is a copy of, and so on.
+    pub fn lineage(&self, id: ImageId) -> impl Iterator<Item = ImageId> {
+        // Deeper than any real chain of forks without an exec, so that a forged one stays cheap.
+        std::iter::successors(Some(id), |&id| self.image(id).parent).take(256)
+    }
+
+    /// Applies a batch of changes, which may be in any order.
+    pub fn extend(&mut self, mut changes: Vec<(u64, Origin, Change)>, timed: bool) {
+        changes.sort_by_key(|(time, ..)| *time);
+        for (time, origin, change) in changes {
+            match change {
+                Change::Mmap(record) => self.add(record, time, origin),
+                Change::Comm { pid, tid, name, exec } => {
+                    if exec {
+                        let creator = self.current(pid);
+                        self.start(Image { pid, since: time, creator, ..Image::default() });
+                    }
+                    self.comms.entry(tid).or_default().push((time, name));
+                }
+                // perf makes up a fork for each process that it finds running. Nothing is inherited then.
+                Change::Fork { .. } if timed && time == 0 => {}
+                Change::Fork { pid, tid, parent, parent_tid } => {
+                    let name = self.comm(parent_tid, time).0.cloned();
+                    self.comms.entry(tid).or_default().extend(name.map(|name| (time, name)));
+                    if pid != parent {
+                        let parent = self.current(parent);
+                        let child = self.start(Image { pid, since: time, parent, creator: parent, ..Image::default() });
+                        parent.into_iter().for_each(|parent| self.image_mut(parent).children.push(child));
+                    }
+                }
+                Change::Exit { pid, tid } => {
+                    if let Some(image) = self.current(pid).filter(|_| pid == tid) {
+                        self.image_mut(image).exited = Some(time);
+                    }
+                }
+                Change::KernelSymbol { span, name, removed } => {
+                    let name = Name::new([Self::SYMBOL, if removed { &[] } else { &name }].concat());
+                    self.add(Mmap::new(Pid::MAX, Mode::Kernel, span, Default::default(), name, &[]), time, origin);
+                }
+                Change::Lost(count) => self.lost_records = self.lost_records.saturating_add(count),
+                Change::LostSamples(count) => self.lost_samples = self.lost_samples.saturating_add(count),
+            }
+        }
+    }
+
+    fn current(&self, pid: Pid) -> Option<ImageId> {
+        self.by_pid.get(&pid)?.last().copied()
+    }
+
+    fn start(&mut self, image: Image) -> ImageId {
+        let id = ImageId(self.images.len() as u32);
+        self.by_pid.entry(image.pid).or_default().push(id);
+        self.images.push(image);
+        id
+    }
+
+    fn add(&mut self, record: Mmap, time: u64, origin: Origin) {
+        let owner = match record.mode() {
+            Mode::Kernel => Self::KERNEL,
+            Mode::User => {
+                self.current(record.pid).unwrap_or_else(|| self.start(Image { pid: record.pid, ..Image::default() }))
+            }
+            Mode::Other => return,
+        };
+        let id = MapId(self.maps.len() as u32);
+        let (image, mut under) = (self.image_mut(owner), Vec::new());
+        if record.is_code() {
+            image.maps.push(id);
+            image.has_pool |= Backing::of(&record.name) == Backing::Pool;
+            under = image.latest.insert(record.span, id);
+        }
+        under.iter().for_each(|(_, old)| self.maps[old.0 as usize].contested = true);
+        self.maps.push(Mapped { record, time, origin, image: owner, contested: !under.is_empty(), under });
+    }
+
+    /// The address space of `pid` at `time`, and for how long it is that one.
+    pub fn image_at(&self, pid: Pid, time: u64) -> (Option<ImageId>, Range<u64>) {
+        let images = self.by_pid.get(&pid).map_or(&[][..], |images| images);
+        let (found, during) = entry_at(images, time, |&id| self.image(id).since);
+        (found.copied(), during)
+    }
+
+    /// The name of a thread at `time`, and for how long it has it.
+    pub fn comm(&self, tid: Pid, time: u64) -> (Option<&Name>, Range<u64>) {
+        let (found, during) = entry_at(self.comms.get(&tid).map_or(&[][..], |names| names), time, |(since, _)| *since);
+        (found.map(|(_, name)| name), during)
+    }
+
+    pub fn lookup(&self, image: ImageId, addr: ProcessAddr, time: u64) -> Hit {
+        let mut hit = self.lookup_inherited(image, addr, time);
+        if let Some(leader) = self.image(image).leader {
+            let shared = self.lookup_inherited(leader, addr, time);
+            let made = |map: Option<MapId>| map.map(|map| self.map(map).time);
+            hit.map = if made(shared.map) > made(hit.map) { shared.map } else { hit.map };
+            hit.during = hit.during.start.max(shared.during.start)..hit.during.end.min(shared.during.end);
+            hit.narrow(shared.span);
+        }
+        hit
+    }
+
+    fn lookup_inherited(&self, image: ImageId, addr: ProcessAddr, time: u64) -> Hit {
+        let mut hit = self.lookup_own(image, addr, time);
+        for (child, parent) in self.lineage(image).zip(self.lineage(image).skip(1)) {
+            if hit.map.is_some() {
+                break;
+            }
+            let inherited = self.lookup_own(parent, addr, self.image(child).since);
+            hit.map = inherited.map;
+            hit.narrow(inherited.span);
+        }
+        hit
+    }
+
+    fn lookup_own(&self, image: ImageId, addr: ProcessAddr, time: u64) -> Hit {
+        let latest = &self.image(image).latest;
+        let Some((span, id)) = latest.get(addr) else {
+            return Hit { map: None, span: latest.gap_at(addr), during: 0..u64::MAX };
+        };
+        let mut hit = Hit { map: Some(id), span, during: 0..u64::MAX };
+        while let Some(map) = hit.map.map(|id| self.map(id)) {
+            if map.time <= time {
+                hit.during.start = map.time;
+                break;
+            }
+            let older = containing(&map.under, addr, |(span, _)| *span);
+            (hit.map, hit.during.end) = (older.map(|(_, id)| *id), map.time);
+            hit.narrow(older.map_or(Span::sized(addr, 1), |(span, _)| *span));
+        }
+        hit
+    }
+}
+
+/// The last entry from at or before `time`, and the times for which that is so.
+fn entry_at<T>(entries: &[T], time: u64, since: impl Fn(&T) -> u64) -> (Option<&T>, Range<u64>) {
+    let next = entries.partition_point(|entry| since(entry) <= time);
+    let found = next.checked_sub(1).map(|index| &entries[index]);
+    (found, found.map_or(0, &since)..entries.get(next).map_or(u64::MAX, &since))
+}
+
+/// Looks up addresses, remembering the latest answers: samples come in runs from one process.
+pub(crate) struct Cursor<'a> {
+    timeline: &'a Timeline,
+    process: (Pid, Option<ImageId>, Range<u64>),
+    recent: Vec<(ImageId, Hit)>,
+}
+
+impl<'a> Cursor<'a> {
+    pub fn new(timeline: &'a Timeline) -> Self {
+        let none = (Timeline::KERNEL, Hit { map: None, span: Span::default(), during: 0..0 });
+        Self { timeline, process: (0, None, 0..0), recent: vec![none; 1 << 10] }
+    }
+
+    #[inline]
+    pub fn image(&mut self, pid: Pid, time: u64) -> Option<ImageId> {
+        if self.process.0 != pid || !self.process.2.contains(&time) {
+            let (image, during) = self.timeline.image_at(pid, time.min(LATEST));
+            self.process = (pid, image, during);
+        }
+        self.process.1
+    }
+
+    #[inline]
+    pub fn map(&mut self, image: ImageId, addr: ProcessAddr, time: u64) -> Option<MapId> {
+        let slot = ((addr.0 >> 14) ^ u64::from(image.0) << 40).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 54;
+        let (recent, time) = (&mut self.recent[slot as usize], time.min(LATEST));
+        if recent.0 != image || !recent.1.holds(addr, time) {
+            *recent = (image, self.timeline.lookup(image, addr, time));
+        }
+        recent.1.map
+    }
+}

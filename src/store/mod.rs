@@ -1,0 +1,301 @@
+//! What outlives a process: snapshots and their binaries, perf's cache entries, and map files.
+//!
+//! Every file appears whole, and after everything that it refers to. Writers share a lock that
+//! only `gc` takes for itself.
+
+pub(crate) mod gc;
+pub(crate) mod perf_cache;
+pub(crate) mod perf_map;
+pub(crate) mod snapshot;
+
+use crate::blob::{Blob, BlobKey};
+use crate::error::{Context, Error, Result};
+use crate::id::{Digest, Pid, ProcessId};
+use crate::process::boot::{self, Boot};
+use crate::process::procfs::Proc;
+use crate::symbols::SymbolTable;
+use crate::sys::atomic::{self, Draft, create_private_dir};
+use crate::sys::clock::{self, SECOND};
+use rustc_hash::FxHashMap;
+use snapshot::{Identity, Snapshot};
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+const VERSION: &str = "1";
+/// Holds the format version, and is the lock.
+const MARKER: &str = "perfmap-gen-store";
+const OBJECTS: &str = "objects";
+const INDEX: &str = "index";
+const TABLES: &str = "tables";
+const BOOTS: &str = "boots";
+const BOOT_FILE: &str = "boot.json";
+const KALLSYMS: &str = "kallsyms";
+
+pub(crate) struct Store {
+    pub root: PathBuf,
+    proc: Arc<Proc>,
+    boot_id: String,
+}
+
+/// The store, ready to be written to. `gc` waits until it is dropped.
+pub(crate) struct Writer<'a> {
+    store: &'a Store,
+    _lock: File,
+}
+
+fn default_root() -> PathBuf {
+    let absolute = |name| std::env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
+    match absolute("XDG_STATE_HOME").or_else(|| Some(absolute("HOME")?.join(".local/state"))) {
+        Some(state) => state.join("perfmap-gen"),
+        None => format!("/var/tmp/perfmap-gen-{}", rustix::process::geteuid().as_raw()).into(),
+    }
+}
+
+fn entries(folder: &Path) -> impl Iterator<Item = (String, PathBuf)> + use<> {
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    entries.filter_map(|entry| Some((entry.file_name().into_string().ok()?, entry.path())))
+}
+
+/// `4711.7-88120.json`: the pid that we know it by, its other pids, and its start time.
+fn snapshot_name(process: &Identity) -> String {
+    let others = process.nested_pids.iter().filter(|&&pid| pid != process.id.pid);
+    let pids: Vec<_> = [&process.id.pid].into_iter().chain(others).map(Pid::to_string).collect();
+    format!("{}-{}.json", pids.join("."), process.id.start)
+}
+
+fn stub_list(boot_folder: &Path, sentry: ProcessId) -> PathBuf {
+    boot_folder.join(format!("{}-{}.stubs", sentry.pid, sentry.start))
+}
+
+fn parse_snapshot_name(name: &str) -> Option<(ProcessId, Vec<Pid>)> {
+    let (pids, start) = name.strip_suffix(".json")?.split_once('-')?;
+    let pids: Vec<Pid> = pids.split('.').map(|pid| pid.parse().ok()).collect::<Option<_>>()?;
+    Some((ProcessId { pid: *pids.first()?, start: start.parse().ok()? }, pids))
+}
+
+pub(crate) fn read_snapshot(path: &Path) -> io::Result<Snapshot> {
+    Snapshot::parse(&Blob::from_file(File::open(path)?)?.read_text()?).map_err(crate::error::invalid)
+}
+
+impl Store {
+    /// Creates nothing. A store that does not exist yet is an empty one.
+    pub fn open(given: Option<&Path>, proc: &Arc<Proc>) -> Result<Self> {
+        let root = given.map_or_else(default_root, Path::to_owned);
+        let store = Self { root, proc: proc.clone(), boot_id: boot::id(proc) };
+        store.check().map(|()| store)
+    }
+
+    fn check(&self) -> Result<()> {
+        let Ok(meta) = fs::metadata(&self.root) else { return Ok(()) };
+        // Whoever can write to it decides which names we show.
+        if meta.uid() != rustix::process::geteuid().as_raw() || meta.mode() & 0o002 != 0 {
+            let message = format!(
+                "the store {} is not private: it belongs to another user, or anyone can write to it",
+                self.root.display()
+            );
+            return Err(Error::new(message).help("give a folder of your own with --store"));
+        }
+        match fs::read_to_string(self.root.join(MARKER)) {
+            Ok(version) if version.trim() != VERSION => {
+                let message = format!(
+                    "the store {} has format version {}, and this program knows {VERSION}",
+                    self.root.display(),
+                    version.trim()
+                );
+                Err(Error::new(message).help("use a newer perfmap-gen, or another folder with --store"))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub fn exists(&self) -> bool {
+        self.root.join(MARKER).exists()
+    }
+
+    pub fn boot_folder(&self) -> PathBuf {
+        self.root.join(BOOTS).join(&self.boot_id)
+    }
+
+    pub fn failure(&self) -> String {
+        format!("cannot write to the store {}", self.root.display())
+    }
+
+    pub fn writer(&self) -> Result<Writer<'_>> {
+        let lock = || {
+            if !self.exists() {
+                create_private_dir(&self.root)?;
+                let mut marker = Draft::new(&self.root)?;
+                writeln!(marker.file(), "{VERSION}")?;
+                marker.create(&self.root.join(MARKER))?;
+            }
+            let lock = File::open(self.root.join(MARKER))?;
+            lock.lock_shared().map(|()| lock)
+        };
+        let writer = Writer { store: self, _lock: lock().context(|| self.failure())? };
+        let boot_file = self.boot_folder().join(BOOT_FILE);
+        if !boot_file.exists() {
+            self.check()?;
+            let folders = [OBJECTS, INDEX, TABLES].map(|name| self.root.join(name));
+            folders
+                .iter()
+                .chain([&self.boot_folder()])
+                .try_for_each(|folder| create_private_dir(folder))
+                .context(|| self.failure())?;
+            let boot = serde_json::to_vec(&Boot::current(&self.proc)).context(|| self.failure())?;
+            atomic::write(&boot_file, &boot).context(|| self.failure())?;
+        }
+        Ok(writer)
+    }
+
+    pub fn object_path(&self, digest: Digest) -> PathBuf {
+        self.root.join(OBJECTS).join(digest.to_string())
+    }
+
+    pub fn object(&self, digest: Digest) -> io::Result<Blob> {
+        let blob = Blob::from_file(File::open(self.object_path(digest))?)?;
+        blob.assume_digest(digest);
+        Ok(blob)
+    }
+
+    /// The link that says which object a file is. Only where a file's stamp can be trusted to
+    /// change with its content: images with whole-second times reuse theirs, and FUSE makes them up.
+    fn index_path(&self, blob: &Blob) -> Option<PathBuf> {
+        let key = blob.key();
+        let trusted =
+            matches!(key, BlobKey::File { stamp, .. } if stamp.changed % SECOND != 0) && blob.file().is_some();
+        let name = Digest::of(&serde_json::to_vec(&(&self.boot_id, key)).ok().filter(|_| trusted)?);
+        Some(self.root.join(INDEX).join(name.to_string()))
+    }
+
+    /// The hash of `blob`, if it is known without reading it.
+    pub fn known_digest(&self, blob: &Blob) -> Option<Digest> {
+        let indexed = || {
+            fs::read_link(self.index_path(blob)?)
+                .ok()?
+                .to_str()?
+                .parse()
+                .ok()
+                .inspect(|&digest| blob.assume_digest(digest))
+        };
+        if blob.file().is_some() { blob.known_digest().or_else(indexed) } else { blob.digest().ok() }
+    }
+
+    pub fn has_table(&self, key: Digest) -> bool {
+        self.root.join(TABLES).join(key.to_string()).exists()
+    }
+
+    /// The stubs that a sentry has been seen with.
+    pub fn stubs(boot_folder: &Path, sentry: ProcessId) -> Vec<Pid> {
+        let list = fs::read_to_string(stub_list(boot_folder, sentry)).unwrap_or_default();
+        list.lines().filter_map(|pid| pid.parse().ok()).collect()
+    }
+
+    pub fn table(&self, key: Digest) -> Option<SymbolTable> {
+        SymbolTable::decode(&Blob::from_file(File::open(self.root.join(TABLES).join(key.to_string())).ok()?).ok()?)
+    }
+
+    /// Each boot that has snapshots, and its folder.
+    pub fn boots(&self) -> Vec<(Boot, PathBuf)> {
+        let boot = |(_, folder): (String, PathBuf)| {
+            Some((serde_json::from_slice(&fs::read(folder.join(BOOT_FILE)).ok()?).ok()?, folder))
+        };
+        entries(&self.root.join(BOOTS)).filter_map(boot).collect()
+    }
+
+    pub fn kallsyms(boot_folder: &Path) -> Option<Vec<u8>> {
+        fs::read(boot_folder.join(KALLSYMS)).ok()
+    }
+
+    /// The snapshots in these boots' folders, under each pid that their process had.
+    pub fn snapshots<'a>(boot_folders: impl Iterator<Item = &'a PathBuf>) -> FxHashMap<Pid, Vec<PathBuf>> {
+        let mut by_pid = FxHashMap::<_, Vec<_>>::default();
+        for (name, path) in boot_folders.flat_map(|folder| entries(folder)) {
+            for pid in parse_snapshot_name(&name).into_iter().flat_map(|(_, pids)| pids) {
+                by_pid.entry(pid).or_default().push(path.clone());
+            }
+        }
+        by_pid
+    }
+}
+
+impl Writer<'_> {
+    /// Stores the content of `blob`, unless it is there already.
+    pub fn put(&self, blob: &Blob) -> io::Result<Digest> {
+        let store = self.store;
+        let is_stored =
+            |digest: &Digest| fs::metadata(store.object_path(*digest)).is_ok_and(|meta| meta.len() == blob.len());
+        if let Some(digest) = store.known_digest(blob).filter(is_stored) {
+            return Ok(digest);
+        }
+        let mut draft = Draft::new(&store.root.join(OBJECTS))?;
+        let digest = blob.copy_to(draft.file())?;
+        if !is_stored(&digest) {
+            draft.replace(&store.object_path(digest))?;
+        }
+        if let Some(link) = store.index_path(blob) {
+            // Only a shortcut, which another writer may have made first.
+            _ = std::os::unix::fs::symlink(digest.to_string(), link);
+        }
+        Ok(digest)
+    }
+
+    pub fn put_table(&self, key: Digest, table: &SymbolTable) -> io::Result<()> {
+        let folder = self.store.root.join(TABLES);
+        let mut draft = Draft::new(&folder)?;
+        table.encode(draft.file())?;
+        draft.replace(&folder.join(key.to_string()))
+    }
+
+    /// Keeps the running kernel's symbols for after a reboot. `refresh` replaces an earlier copy,
+    /// which lacks the modules that were loaded since.
+    pub fn put_kallsyms(&self, refresh: bool) -> io::Result<()> {
+        let path = self.store.boot_folder().join(KALLSYMS);
+        let boot = (refresh || !path.exists()).then(|| Boot::current(&self.store.proc));
+        let Some(boot) = boot.filter(|boot| boot.kernel_text.is_some()) else { return Ok(()) };
+        atomic::write(&path, &self.store.proc.read("kallsyms")?)?;
+        // A run with fewer privileges may have written the boot's file without the kernel's address.
+        atomic::write(&self.store.boot_folder().join(BOOT_FILE), &serde_json::to_vec(&boot)?)
+    }
+
+    /// Writers that read a file, change it and write it back go one at a time.
+    fn take_turn(&self) -> io::Result<File> {
+        let lock = File::open(self.store.boot_folder())?;
+        lock.lock().map(|()| lock)
+    }
+
+    pub fn add_stub(&self, sentry: ProcessId, stub: Pid) -> io::Result<()> {
+        let (_turn, folder) = (self.take_turn()?, self.store.boot_folder());
+        let stubs = Store::stubs(&folder, sentry);
+        if stubs.contains(&stub) {
+            return Ok(());
+        }
+        let list: Vec<_> = stubs.iter().chain([&stub]).map(|pid| format!("{pid}\n")).collect();
+        atomic::write(&stub_list(&folder, sentry), list.concat().as_bytes())
+    }
+
+    /// Changes a process's snapshot, and writes it only if that made a difference. Says whether it did.
+    pub fn update(&self, process: &Identity, change: impl FnOnce(&mut Snapshot)) -> io::Result<bool> {
+        let _turn = self.take_turn()?;
+        let path = self.store.boot_folder().join(snapshot_name(process));
+        let old = read_snapshot(&path).ok();
+        let mut new = old.clone().unwrap_or_else(|| Snapshot::new(process.clone()));
+        new.process = process.clone();
+        change(&mut new);
+        if old.as_ref() != Some(&new) {
+            return atomic::write(&path, &serde_json::to_vec(&new)?).map(|()| true);
+        }
+        keep_fresh(&path).map(|()| false)
+    }
+}
+
+/// `gc` goes by a file's age, which should count from when it was last needed.
+fn keep_fresh(path: &Path) -> io::Result<()> {
+    let file = File::open(path)?;
+    if clock::wall() - crate::id::Stamp::from(&file.metadata()?).modified > 3600 * SECOND {
+        file.set_modified(std::time::SystemTime::now())?;
+    }
+    Ok(())
+}
