@@ -64,8 +64,7 @@ fn functions(binary: &Path) -> Available<Vec<String>> {
 
 fn compare_cpp(names: &[String], full: bool) -> Available<()> {
     let flags = if full { "-i" } else { "-pi" };
-    let expected =
-        run(Command::new("c++filt").args([flags, "--no-recurse-limit"]), &names.join("\n"))?;
+    let expected = run(Command::new("c++filt").args([flags, "--no-recurse-limit"]), &names.join("\n"))?;
     assert_eq!(expected.lines().count(), names.len());
 
     let mut itanium = Itanium::default();
@@ -101,8 +100,7 @@ fn compare_rust(names: &[String]) {
 
 fn compare(binary: Available<PathBuf>) {
     let outcome = binary.and_then(|binary| {
-        let (rust, cpp): (Vec<_>, Vec<_>) =
-            functions(&binary)?.into_iter().partition(|name| rust::is_rust(name));
+        let (rust, cpp): (Vec<_>, Vec<_>) = functions(&binary)?.into_iter().partition(|name| rust::is_rust(name));
         compare_rust(&rust);
         compare_cpp(&cpp, false)?;
         compare_cpp(&cpp, true)

@@ -36,21 +36,9 @@ fn clone_suffixes() {
 #[test]
 fn special_names() {
     check_fast(&[
-        (
-            "_ZThn8_N1a1fIiEEvi",
-            "non-virtual thunk to void a::f<int>(int)",
-            "non-virtual thunk to void a::f<int>(int)",
-        ),
-        (
-            "_ZTv0_n24_N1aD1Ev.cold",
-            "virtual thunk to a::~a()",
-            "virtual thunk to a::~a() [clone .cold]",
-        ),
-        (
-            "_ZTch0_h8_N1a1fEv",
-            "covariant return thunk to a::f()",
-            "covariant return thunk to a::f()",
-        ),
+        ("_ZThn8_N1a1fIiEEvi", "non-virtual thunk to void a::f<int>(int)", "non-virtual thunk to void a::f<int>(int)"),
+        ("_ZTv0_n24_N1aD1Ev.cold", "virtual thunk to a::~a()", "virtual thunk to a::~a() [clone .cold]"),
+        ("_ZTch0_h8_N1a1fEv", "covariant return thunk to a::f()", "covariant return thunk to a::f()"),
         ("_ZTV1a", "vtable for a", "vtable for a"),
         ("_ZTC1a0_1b", "construction vtable for b-in-a", "construction vtable for b-in-a"),
         ("_ZGVZ1fvE1x", "guard variable for f()::x", "guard variable for f()::x"),
@@ -121,11 +109,7 @@ fn declarators() {
         ("_Z1fIA3_cEvRKT_", "f<char [3]>", "void f<char [3]>(char const (&) [3])"),
         ("_Z1fIKiEvRKT_", "f<int const>", "void f<int const>(int const&)"),
         ("_Z1fIRiEvOT_", "f<int&>", "void f<int&>(int&)"),
-        (
-            "_Z1fDv4_fCdPrVKi",
-            "f",
-            "f(float __vector(4), double _Complex, int const volatile restrict*)",
-        ),
+        ("_Z1fDv4_fCdPrVKi", "f", "f(float __vector(4), double _Complex, int const volatile restrict*)"),
     ]);
 }
 
@@ -167,16 +151,8 @@ fn cpp_that_looks_like_rust() {
     check_fast(&[
         ("_ZN3foo3barE", "foo::bar", "foo::bar"),
         ("_ZN7a$LT$b$4c..dE", "a$LT$b$::c..d", "a$LT$b$::c..d"),
-        (
-            "_ZN3foo3bar17h0123456789abcdefEv",
-            "foo::bar::h0123456789abcdef",
-            "foo::bar::h0123456789abcdef()",
-        ),
-        (
-            "_ZN3foo20x17h0123456789abcdefE",
-            "foo::x17h0123456789abcdef",
-            "foo::x17h0123456789abcdef",
-        ),
+        ("_ZN3foo3bar17h0123456789abcdefEv", "foo::bar::h0123456789abcdef", "foo::bar::h0123456789abcdef()"),
+        ("_ZN3foo20x17h0123456789abcdefE", "foo::x17h0123456789abcdef", "foo::x17h0123456789abcdef"),
     ]);
 }
 
@@ -185,11 +161,7 @@ fn rust_legacy() {
     check(&[
         ("_ZN3foo3bar17h0123456789abcdefE", "foo::bar", "foo::bar::h0123456789abcdef"),
         ("_ZN3foo3bar17h0123456789abcdefE.llvm.123", "foo::bar", "foo::bar::h0123456789abcdef"),
-        (
-            "_ZN3foo3bar17h0123456789abcdefE.cold",
-            "foo::bar.cold",
-            "foo::bar::h0123456789abcdef.cold",
-        ),
+        ("_ZN3foo3bar17h0123456789abcdefE.cold", "foo::bar.cold", "foo::bar::h0123456789abcdef.cold"),
         ("_ZN13a$LT$b..c$GT$1f17h0123456789abcdefE", "a<b::c>::f", "a<b::c>::f::h0123456789abcdef"),
     ]);
 }
@@ -205,11 +177,7 @@ fn rust_v0() {
 #[test]
 fn version_suffixes_are_kept() {
     check(&[
-        (
-            "_Znwm@@GLIBCXX_3.4",
-            "operator new@@GLIBCXX_3.4",
-            "operator new(unsigned long)@@GLIBCXX_3.4",
-        ),
+        ("_Znwm@@GLIBCXX_3.4", "operator new@@GLIBCXX_3.4", "operator new(unsigned long)@@GLIBCXX_3.4"),
         ("_Z1fv@plt", "f@plt", "f()@plt"),
         ("_RNvCs1234_3foo3bar@plt", "foo::bar@plt", "foo[3c1c0]::bar@plt"),
     ]);
@@ -217,9 +185,7 @@ fn version_suffixes_are_kept() {
 
 #[test]
 fn other_names_are_unchanged() {
-    for name in
-        ["", "main", "i", "memcpy@@GLIBC_2.14", "_Z", "_R", "_Z@plt", "_Z9a", "_Z1é", "_RNvB9_1a"]
-    {
+    for name in ["", "main", "i", "memcpy@@GLIBC_2.14", "_Z", "_R", "_Z@plt", "_Z9a", "_Z1é", "_RNvB9_1a"] {
         check(&[(name, name, name)]);
     }
 }

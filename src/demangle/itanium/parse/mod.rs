@@ -21,12 +21,7 @@ pub(super) struct Scratch {
 
 /// Parses the start of `name`, and returns the root and the unread rest. Unless `full`, it stops
 /// before a function's signature.
-pub(super) fn symbol<'a>(
-    name: &'a str,
-    full: bool,
-    tree: &mut Tree,
-    scratch: &mut Scratch,
-) -> Result<(Id, &'a str)> {
+pub(super) fn symbol<'a>(name: &'a str, full: bool, tree: &mut Tree, scratch: &mut Scratch) -> Result<(Id, &'a str)> {
     let input = name.as_bytes();
     let mut parser = Parser::new(input, tree, scratch);
     let mut root = parser.mangled_name(full);
@@ -159,11 +154,7 @@ impl<'a> Parser<'a> {
         result
     }
 
-    fn list(
-        &mut self,
-        at_end: impl Fn(&mut Self) -> bool,
-        item: impl Fn(&mut Self) -> Result<Id>,
-    ) -> Result<List> {
+    fn list(&mut self, at_end: impl Fn(&mut Self) -> bool, item: impl Fn(&mut Self) -> Result<Id>) -> Result<List> {
         let first = self.scratch.open_items.len();
         while !at_end(self) {
             let id = item(self)?;

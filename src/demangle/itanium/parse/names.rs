@@ -26,9 +26,7 @@ impl Parser<'_> {
         let (name, quals) = self.name()?;
         // c++filt drops the qualifiers along with the parameters, except in a default argument.
         Ok(match self.tree[name] {
-            Node::Local(_, entity) if matches!(self.tree[entity], Node::DefaultArg(..)) => {
-                self.method(name, quals)
-            }
+            Node::Local(_, entity) if matches!(self.tree[entity], Node::DefaultArg(..)) => self.method(name, quals),
             _ => name,
         })
     }
@@ -59,10 +57,7 @@ impl Parser<'_> {
 
     fn has_return_type(&self, name: Id) -> bool {
         self.tree.as_template(name).is_some_and(|(template, _)| {
-            !matches!(
-                self.tree.unscoped(template),
-                Node::Constructor(_) | Node::Destructor(_) | Node::Conversion(_)
-            )
+            !matches!(self.tree.unscoped(template), Node::Constructor(_) | Node::Destructor(_) | Node::Conversion(_))
         })
     }
 
@@ -244,9 +239,7 @@ impl Parser<'_> {
                 self.ty()?;
                 Node::Constructor(self.last_name.ok_or(Unsupported)?)
             }
-            [b'D', b'0'..=b'2' | b'4' | b'5'] => {
-                Node::Destructor(self.last_name.ok_or(Unsupported)?)
-            }
+            [b'D', b'0'..=b'2' | b'4' | b'5'] => Node::Destructor(self.last_name.ok_or(Unsupported)?),
             [b'U', b'l'] => {
                 let params = self.parameters()?;
                 self.expect(b'E')?;
@@ -341,21 +334,9 @@ impl Parser<'_> {
                 "std::string",
                 "std::basic_string<char, std::char_traits<char>, std::allocator<char> >",
             ),
-            b'i' => (
-                "basic_istream",
-                "std::istream",
-                "std::basic_istream<char, std::char_traits<char> >",
-            ),
-            b'o' => (
-                "basic_ostream",
-                "std::ostream",
-                "std::basic_ostream<char, std::char_traits<char> >",
-            ),
-            b'd' => (
-                "basic_iostream",
-                "std::iostream",
-                "std::basic_iostream<char, std::char_traits<char> >",
-            ),
+            b'i' => ("basic_istream", "std::istream", "std::basic_istream<char, std::char_traits<char> >"),
+            b'o' => ("basic_ostream", "std::ostream", "std::basic_ostream<char, std::char_traits<char> >"),
+            b'd' => ("basic_iostream", "std::iostream", "std::basic_iostream<char, std::char_traits<char> >"),
             _ => return Err(Unsupported),
         };
         self.last_name = Some(self.add(Node::Fixed(class)));

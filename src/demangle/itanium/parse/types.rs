@@ -2,9 +2,7 @@
 
 use super::super::Error::Unsupported;
 use super::super::Result;
-use super::super::ast::{
-    CONST, Id, LVALUE, List, NOEXCEPT, Node, Quals, RESTRICT, RVALUE, VOLATILE,
-};
+use super::super::ast::{CONST, Id, LVALUE, List, NOEXCEPT, Node, Quals, RESTRICT, RVALUE, VOLATILE};
 use super::Parser;
 
 impl Parser<'_> {
@@ -138,9 +136,7 @@ impl Parser<'_> {
 
     /// The parameter types of a function, up to but not including what ends them.
     pub(super) fn parameters(&mut self) -> Result<List> {
-        let at_end = |parser: &mut Self| {
-            matches!(parser.peek_pair(), [0 | b'E' | b'.', _] | [b'R' | b'O', b'E'])
-        };
+        let at_end = |parser: &mut Self| matches!(parser.peek_pair(), [0 | b'E' | b'.', _] | [b'R' | b'O', b'E']);
         let params = self.list(at_end, Self::ty)?;
         match *self.tree.items(params) {
             [] => Err(Unsupported),

@@ -67,9 +67,7 @@ impl Printer<'_> {
         match self.tree[id] {
             // Of the fixed names, only the `std` abbreviations get parentheses.
             Node::Fixed(name) if !name.starts_with("std") => self.node(id),
-            Node::Ident(_) | Node::Scoped(..) | Node::Braced(..) | Node::FunctionParam(_) => {
-                self.node(id)
-            }
+            Node::Ident(_) | Node::Scoped(..) | Node::Braced(..) | Node::FunctionParam(_) => self.node(id),
             _ => self.wrapped("(", id, ")"),
         }
     }

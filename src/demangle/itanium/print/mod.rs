@@ -23,13 +23,7 @@ pub(super) struct Scratch {
     first_scopes: Vec<(Id, ScopeId)>,
 }
 
-pub(super) fn symbol(
-    input: &str,
-    tree: &Tree,
-    root: Id,
-    scratch: &mut Scratch,
-    out: &mut String,
-) -> Result<()> {
+pub(super) fn symbol(input: &str, tree: &Tree, root: Id, scratch: &mut Scratch, out: &mut String) -> Result<()> {
     scratch.scopes.clear();
     scratch.first_scopes.clear();
     let mut printer = Printer {
@@ -147,9 +141,7 @@ impl Printer<'_> {
                 self.node(name)
             }
             Node::Template(name, args) => self.shielded(|printer| printer.template(name, args)),
-            Node::Encoding(name, function) => {
-                self.shielded(|printer| printer.encoding(name, function))
-            }
+            Node::Encoding(name, function) => self.shielded(|printer| printer.encoding(name, function)),
             Node::Pack(items) | Node::Operands(items) => self.list(items),
             Node::Expansion(pattern) => self.expansion(pattern),
             Node::Pointer(_)

@@ -133,9 +133,7 @@ impl Printer<'_> {
             Node::New { placement, ty, init } => ([placement, Some(ty), init], none),
             Node::Array { element, len } => ([len, Some(element), None], none),
             Node::Template(a, list) | Node::Call(a, list) => ([Some(a), None, None], list),
-            Node::Function { ret: a, params: list, .. } | Node::Braced(a, list) => {
-                ([a, None, None], list)
-            }
+            Node::Function { ret: a, params: list, .. } | Node::Braced(a, list) => ([a, None, None], list),
             Node::Pack(list) | Node::Operands(list) => ([None; 3], list),
             Node::Ident(_)
             | Node::Fixed(_)

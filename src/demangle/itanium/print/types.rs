@@ -149,9 +149,7 @@ impl Printer<'_> {
                 let (arg, scope) = self.resolve(index, self.scope)?;
                 self.in_scope(scope, |printer| printer.right(arg, after))
             }
-            Node::Pointer(to) | Node::MemberPointer { member: to, .. } => {
-                self.right(to, Shape::Open)
-            }
+            Node::Pointer(to) | Node::MemberPointer { member: to, .. } => self.right(to, Shape::Open),
             Node::Reference { to, rvalue } => {
                 let (to, _, scope) = self.collapse(to, rvalue)?;
                 self.in_scope(scope, |printer| printer.right(to, Shape::Open))

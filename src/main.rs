@@ -1,0 +1,5 @@
+//! The `perfmap-gen` program.
+
+fn main() -> std::process::ExitCode {
+    perfmap_gen::cli::main()
+}

@@ -1,0 +1,159 @@
+//! `perfmap-gen explain`: why is this unknown?
+
+use super::capture::runs_code;
+use super::inject::usage::Usage;
+use super::rows::{Row, Rows};
+use super::{Outcome, map, pack, print, print_json};
+use crate::error::Result;
+use crate::id::Pid;
+use crate::process::gvisor::Sandbox;
+use crate::process::select::Selector;
+use crate::reason::Reason;
+use crate::resolve::replay::Replay;
+use crate::resolve::{Observation, Resolver, Settings};
+use crate::store::perf_map;
+use crate::text::{count, printable};
+use serde::Serialize;
+use std::fmt::Write;
+use std::path::Path;
+
+#[derive(Serialize)]
+struct Explained {
+    pid: Pid,
+    comm: String,
+    container: Option<String>,
+    /// `process`, `sentry`, `stub`, `worker` or `idle stub`.
+    role: &'static str,
+    /// For a stub its sentry, and for a worker its stub.
+    parent: Option<Pid>,
+    /// The gofers of a sentry.
+    gofers: Vec<Pid>,
+    /// The guest program that a stub runs.
+    program: Option<String>,
+    binaries: Vec<Row>,
+}
+
+fn describe(resolver: &Resolver, seen: &Observation) -> Explained {
+    let (identity, sandbox) = (&seen.identity, Sandbox::of_sentry(&seen.process));
+    let has_jit_map = perf_map::is_foreign(&perf_map::path(identity.id.pid), &seen.process);
+    let mut rows = Rows::of(seen, false);
+    rows.list.retain(|row| !(has_jit_map && row.reason == Some(Reason::Anonymous)));
+    rows.measure(resolver);
+    // Libraries have a name of their own, and a program has none.
+    let is_program = |row: &&Row| {
+        row.placed.as_ref().is_none_or(|placed| placed.binary.elf.as_ref().is_some_and(|elf| elf.soname().is_none()))
+    };
+    let program = rows.list.iter().find(is_program).filter(|_| identity.sentry.is_some());
+    Explained {
+        pid: identity.id.pid,
+        comm: identity.comm.to_string(),
+        container: identity.container.clone(),
+        role: match (&sandbox, identity.sentry, identity.leader) {
+            (Some(_), ..) => "sentry",
+            (_, None, _) => "process",
+            (.., Some(_)) => "worker",
+            _ if runs_code(seen) => "stub",
+            _ => "idle stub",
+        },
+        parent: identity.leader.or(identity.sentry).map(|parent| parent.pid),
+        gofers: sandbox.iter().flat_map(Sandbox::gofers).map(|gofer| gofer.id.pid).collect(),
+        program: program.map(|row| if row.reason.is_some() { "an unknown program".into() } else { row.path.clone() }),
+        binaries: rows.list,
+    }
+}
+
+fn tree(all: &[Explained], sentry: &Explained, out: &mut String) {
+    _ = writeln!(out, "sandbox {}\nsentry {}", sentry.container.as_deref().unwrap_or_default(), sentry.pid);
+    let below = |parent: Pid| all.iter().filter(move |process| process.parent == Some(parent));
+    let gofers = sentry.gofers.iter().map(|pid| (format!("gofer {pid}"), Vec::new()));
+    let stubs = below(sentry.pid).map(|stub| {
+        let program = stub.program.as_ref().map_or("idle".into(), |program| format!("runs {program}"));
+        (format!("stub {}: {program}", stub.pid), below(stub.pid).map(|worker| worker.pid).collect())
+    });
+    let branches: Vec<_> = gofers.chain(stubs).collect();
+    let joint = |index: usize, len: usize| if index + 1 == len { ("└─", "  ") } else { ("├─", "│ ") };
+    for (index, (text, workers)) in branches.iter().enumerate() {
+        let (branch, stem) = joint(index, branches.len());
+        _ = writeln!(out, "{branch} {text}");
+        for (index, worker) in workers.iter().enumerate() {
+            _ = writeln!(out, "{stem} {} worker {worker}", joint(index, workers.len()).0);
+        }
+    }
+    out.push('\n');
+}
+
+fn table(rows: &[Row], out: &mut String) {
+    let has_samples = rows.iter().any(|row| row.samples.is_some());
+    let cells = |row: &Row| {
+        let symbols = row.symbols.as_ref();
+        let dash = |text: Option<String>| text.filter(|text| !text.is_empty()).unwrap_or("-".into());
+        [
+            row.samples.unwrap_or(0).to_string(),
+            row.path.clone(),
+            row.found_in.clone().unwrap_or("missing".into()),
+            dash(row.verified_by.map(|proof| proof.name().into())),
+            dash(symbols.map(|symbols| symbols.sources.join(","))),
+            dash(symbols.map(|symbols| format!("{:.0}%", symbols.covered_percent))),
+            if row.perf_sees { "sees it" } else { "cannot" }.into(),
+        ]
+    };
+    let head = ["SAMPLES", "BINARY", "FOUND IN", "VERIFIED BY", "SYMBOLS", "COVERED", "STOCK PERF"].map(String::from);
+    let lines: Vec<_> = [head]
+        .into_iter()
+        .chain(rows.iter().map(cells))
+        .map(|line| line[usize::from(!has_samples)..].to_vec())
+        .collect();
+    out.push_str(&crate::output::columns(&lines, usize::from(has_samples)));
+    for row in rows {
+        let Some(next) = row.next_step else { continue };
+        let few_names = || {
+            format!("{:.0}% of its text has names", row.symbols.as_ref().map_or(0.0, |symbols| symbols.named_percent))
+        };
+        _ = writeln!(out, "\n{}: {}", row.path, row.reason.map_or_else(few_names, |reason| reason.to_string()));
+        for attempt in &row.tried {
+            _ = writeln!(out, "  {}", printable(format!("{}: {}", attempt.place, attempt.result).as_bytes()));
+        }
+        _ = writeln!(out, "  next: {next}");
+    }
+    out.push('\n');
+}
+
+pub(crate) fn process(resolver: &Resolver, selector: &Selector, json: bool) -> Result<Outcome> {
+    let all: Vec<_> = map::observe(resolver, selector)?.iter().map(|seen| describe(resolver, seen)).collect();
+    let outcome =
+        Outcome::complete_if(all.iter().flat_map(|process| &process.binaries).all(|row| row.reason.is_none()));
+    if json {
+        return print_json(&serde_json::json!({ "processes": all })).map(|()| outcome);
+    }
+    let mut out = String::new();
+    all.iter().filter(|process| process.role == "sentry").for_each(|sentry| tree(&all, sentry, &mut out));
+    for process in all.iter().filter(|process| all.len() == 1 || !matches!(process.role, "worker" | "idle stub")) {
+        _ = writeln!(out, "{} {} ({})", process.role, process.pid, process.program.as_ref().unwrap_or(&process.comm));
+        table(&process.binaries, &mut out);
+    }
+    print(&format!("{}\n", out.trim_end())).map(|()| outcome)
+}
+
+pub(crate) fn recording(settings: &Settings, input: &Path, json: bool) -> Result<Outcome> {
+    let (source, session) = pack::Source::open(settings, input)?;
+    let replay = Replay::new(&source.resolver, session);
+    let usage = Usage::of(&source.recording, &replay.session, false)?;
+    let mut rows = Rows::default();
+    usage.add_to(&mut rows, &replay);
+    replay.check_named_files()?;
+    rows.measure(&source.resolver);
+    rows.list.sort_by(|a, b| (b.samples, &a.path).cmp(&(a.samples, &b.path)));
+    let outcome = Outcome::complete_if(rows.list.iter().all(|row| row.reason.is_none()));
+    if json {
+        let value = serde_json::json!({ "samples": replay.session.samples, "kernel_samples": usage.kernel, "binaries": rows.list });
+        return print_json(&value).map(|()| outcome);
+    }
+    let mut out = format!(
+        "{}: {}, {} of them in the kernel\n",
+        source.recording.name,
+        count(replay.session.samples, "sample"),
+        usage.kernel
+    );
+    table(&rows.list, &mut out);
+    print(&format!("{}\n", out.trim_end())).map(|()| outcome)
+}

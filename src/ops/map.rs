@@ -1,0 +1,303 @@
+//! `perfmap-gen --pid`: map files and snapshots of running processes.
+
+use super::capture::{MapContent, MapState, Observer, runs_code};
+use super::rows::{Row, Rows};
+use super::{Outcome, print_json};
+use crate::addr::{ElfAddr, ProcessAddr, Span};
+use crate::blob::Blob;
+use crate::elf::Elf;
+use crate::error::{Context, Error, ErrorKind, Result};
+use crate::id::Pid;
+use crate::locate::Surroundings;
+use crate::log;
+use crate::process::gvisor::Sandbox;
+use crate::process::select::Selector;
+use crate::reason::Reason;
+use crate::resolve::{Observation, Placed, Resolver, distinct};
+use crate::store::perf_map::{self, Access};
+use crate::store::snapshot::{Placement, Proof};
+use crate::symbols::{Binary, DebugFiles, map_file};
+use crate::sys::atomic::Output;
+use crate::sys::fs::Root;
+use crate::text::{Name, count};
+use rayon::prelude::*;
+use serde::Serialize;
+use std::path::{Path, PathBuf};
+
+pub(crate) struct Request {
+    pub selector: Selector,
+    pub output: Option<PathBuf>,
+    pub access: Access,
+    pub save: bool,
+    pub merge: Vec<PathBuf>,
+    pub json: bool,
+    /// The options that `inject` must be given too, as typed.
+    pub shared_options: String,
+}
+
+#[derive(Serialize)]
+struct Mapped {
+    pid: Pid,
+    comm: String,
+    map: PathBuf,
+    state: MapState,
+    binaries: Vec<Row>,
+}
+
+#[derive(Serialize)]
+struct Summary {
+    processes: Vec<Mapped>,
+    /// What to give to `perf record -p`.
+    perf_pids: Vec<Pid>,
+    needs_inject: bool,
+    inject_command: String,
+}
+
+pub(super) const KVM: &str = "this sandbox uses gVisor's KVM platform, where guest code has no mappings on the host: only the sentry can be named. Use --platform=systrap to profile the guest";
+
+/// Observes the selected processes. One that the user gave by pid must be there to the end.
+pub(super) fn observe(resolver: &Resolver, selector: &Selector) -> Result<Vec<Observation>> {
+    let (mut observer, mut all, mut first_failure) = (Observer::default(), Vec::new(), None);
+    let given: Vec<_> =
+        selector.pids.iter().map(|&pid| resolver.proc.process(pid).map(|process| process.id)).collect::<Result<_>>()?;
+    for process in selector.list(&resolver.proc, false)? {
+        if Sandbox::of_sentry(&process).is_some_and(|sandbox| sandbox.is_kvm()) {
+            log::warn(KVM);
+        }
+        let seen = observer.observe(resolver, &process);
+        match seen
+            .and_then(|seen| if seen.iter().any(|seen| seen.exited) { Err(process.exited_error()) } else { Ok(seen) })
+        {
+            Ok(seen) => all.extend(seen),
+            Err(error) if given.contains(&process.id) => return Err(error),
+            Err(error) if error.kind == ErrorKind::NoProcess => {}
+            Err(error) => _ = first_failure.get_or_insert(error),
+        }
+    }
+    match first_failure {
+        Some(error) if all.is_empty() => return Err(error),
+        Some(error) => log::setback(&error.detail("it is skipped, with any others like it")),
+        None if all.is_empty() => {
+            return Err(Error::new("no running process is selected")
+                .help("check the selector; `perfmap-gen watch` waits for processes to appear"));
+        }
+        None => {}
+    }
+    // A sentry's own binary is the least likely one to have been meant.
+    let guests_first =
+        all.iter().filter(|seen| seen.identity.sentry.is_some()).chain(&all).flat_map(|seen| &seen.regions);
+    let running = guests_first.filter_map(|region| match &region.outcome {
+        Ok(placed) => placed.identity(),
+        Err(miss) => Some((region.mapping.name.clone(), miss.mapped()?)),
+    });
+    let subject = given.first().map_or("a selected process".into(), |id| format!("pid {}", id.pid));
+    resolver.locator.hints.check_matched(&subject, &running.collect::<Vec<_>>())?;
+    Ok(all)
+}
+
+/// Gives each `--merge` file to the one address space that has code where the file has names.
+fn merge(all: &mut [Observation], files: &[PathBuf]) -> Result<()> {
+    for path in files {
+        let mut text = Root::HOST
+            .open(path)
+            .and_then(|file| file.read_text())
+            .context(|| format!("cannot read {}", path.display()))?;
+        let (table, malformed) = map_file::parse(&text);
+        if table.entries().is_empty() {
+            return Err(Error::new(format!("{} has no line of the form START SIZE name", path.display()))
+                .help("give --merge a perf map file"));
+        } else if malformed > 0 {
+            log::warn(format!(
+                "{}: skipping {} not of the form START SIZE name",
+                path.display(),
+                count(malformed, "line")
+            ));
+        }
+        let named = |seen: &Observation| -> usize {
+            let spans = seen
+                .regions
+                .iter()
+                .map(|region| Span::sized(ElfAddr(region.mapping.span.start.0), region.mapping.span.len()));
+            spans.map(|span| table.within(span).len()).sum()
+        };
+        // The sentry has its own program at the address of any static guest.
+        let has_guests = all.iter().any(|seen| seen.identity.sentry.is_some());
+        let eligible =
+            all.iter().filter(|seen| seen.identity.leader.is_none() && seen.identity.sentry.is_some() == has_guests);
+        let scores: Vec<_> = eligible.map(|seen| (named(seen), seen.identity.id)).collect();
+        let most = scores.iter().map(|(score, _)| *score).max().filter(|&most| most > 0);
+        let best: Vec<_> = scores.iter().filter(|(score, _)| Some(*score) == most).map(|(_, id)| *id).collect();
+        let [owner] = best[..] else {
+            let pids: Vec<_> = best.iter().map(|id| id.pid.to_string()).collect();
+            let problem = if pids.is_empty() {
+                "names no code that the process has mapped".into()
+            } else {
+                format!("fits pids {}", pids.join(", "))
+            };
+            return Err(Error::new(format!("{} {problem}", path.display()))
+                .help("give --pid the stub that runs that program; `perfmap-gen explain` lists them"));
+        };
+        text.clear();
+        table.entries().iter().for_each(|entry| {
+            map_file::write_line(
+                &mut text,
+                Span::sized(ProcessAddr(entry.span.start.0), entry.span.len()),
+                table.name(entry),
+            )
+        });
+        for seen in all.iter_mut().filter(|seen| seen.identity.leader.unwrap_or(seen.identity.id) == owner) {
+            let earlier = seen
+                .jit
+                .as_ref()
+                .and_then(|map| map.map_text.as_ref()?.detach_text().ok()?.read_text().ok())
+                .unwrap_or_default();
+            seen.jit = Some(Binary::from_map(Blob::from_bytes([earlier, text.clone()].concat())));
+        }
+    }
+    Ok(())
+}
+
+fn save(resolver: &Resolver, all: &[Observation]) -> Result<()> {
+    match resolver.store().and_then(|store| store.writer().map(drop)) {
+        // A sidecar with a read-only root still has use for the map.
+        Err(error) if !resolver.store_was_given && error.kind != ErrorKind::NoSpace => {
+            log::setback(&error.help("no snapshot is saved; give a writable --store, or --no-save"));
+            Ok(())
+        }
+        result => result.and_then(|()| all.iter().try_for_each(|seen| resolver.save(seen, false).map(drop))),
+    }
+}
+
+pub(crate) fn run(resolver: &Resolver, request: &Request) -> Result<Outcome> {
+    if request.output.is_some() && (request.selector.pids.len() != 1 || request.selector.is_open()) {
+        return Err(Error::usage("-o takes the map of one process")
+            .help("give one --pid, or leave out -o to write /tmp/perf-PID.map for each"));
+    }
+    let mut all = observe(resolver, &request.selector)?;
+    merge(&mut all, &request.merge)?;
+    let placements = distinct(all.iter().flat_map(Observation::placements));
+    let new: Vec<_> = placements.iter().filter(|placed| resolver.is_new(&placed.binary)).collect();
+    let save = || if request.save { save(resolver, &all) } else { Ok(()) };
+    // Copying a large binary takes about as long as reading its symbols.
+    if new.is_empty() {
+        save()
+    } else {
+        rayon::join(save, || new.par_iter().for_each(|placed| _ = resolver.shown(&placed.binary))).0
+    }?;
+
+    let only = request
+        .output
+        .as_ref()
+        .and_then(|_| resolver.proc.process(*request.selector.pids.first()?).ok())
+        .map(|process| process.id);
+    let wanted =
+        |seen: &&Observation| only.map_or_else(|| runs_code(seen) || all.len() == 1, |only| seen.identity.id == only);
+    let publish = |seen: &Observation| {
+        let usual = perf_map::path(seen.identity.id.pid);
+        let map = request.output.clone().unwrap_or(usual.clone());
+        let state = MapContent::of(seen).publish(
+            resolver,
+            &map,
+            Some(&seen.process).filter(|_| map == usual),
+            request.access,
+        )?;
+        let hidden = seen.jit.is_some() && request.merge.is_empty();
+        let binaries = Rows::of(seen, state != MapState::LeftAlone && !hidden).list;
+        Ok(Mapped { pid: seen.identity.id.pid, comm: seen.identity.comm.to_string(), map, state, binaries })
+    };
+    let keep_tables = || {
+        if request.save {
+            resolver.keep_tables(&placements)
+        }
+    };
+    let publish_all = || all.iter().filter(wanted).map(publish).collect::<Result<Vec<_>>>();
+    let processes =
+        if new.is_empty() { (publish_all(), keep_tables()) } else { rayon::join(publish_all, keep_tables) }.0?;
+
+    let summary = Summary {
+        needs_inject: processes.iter().flat_map(|mapped| &mapped.binaries).any(Row::needs_inject),
+        processes,
+        perf_pids: all.iter().map(|seen| seen.identity.id.pid).collect(),
+        inject_command: format!("perfmap-gen inject -i perf.data --in-place{}", request.shared_options),
+    };
+    if request.json && !request.output.as_deref().is_some_and(Output::is_stream) {
+        print_json(&summary)?;
+    } else {
+        tell(&summary);
+    }
+    let rows = summary.processes.iter().flat_map(|mapped| mapped.binaries.iter().map(move |row| (row, mapped.state)));
+    Ok(Outcome::complete_if({ rows }.all(|(row, state)| {
+        row.reason.is_none() || (row.reason == Some(Reason::Anonymous) && state == MapState::LeftAlone)
+    })))
+}
+
+fn tell(summary: &Summary) {
+    const MOST_ROWS: usize = 8;
+    let mut told = std::collections::HashSet::new();
+    for Mapped { pid, comm, map, state, binaries } in &summary.processes {
+        log::info(match state {
+            MapState::Written => format!("pid {pid} ({comm}): wrote {}", map.display()),
+            MapState::Unchanged => format!("pid {pid} ({comm}): {} is up to date", map.display()),
+            MapState::LeftAlone => format!(
+                "pid {pid} ({comm}): note: another program, such as a JIT, writes {}; it is left as it is",
+                map.display()
+            ),
+        });
+        let jit_s = |row: &Row| row.reason == Some(Reason::Anonymous) && *state == MapState::LeftAlone;
+        let mut rows: Vec<_> = binaries.iter().filter(|row| !jit_s(row) && told.insert(row.summary())).collect();
+        rows.sort_by_key(|row| (row.reason.is_none(), !row.needs_inject()));
+        for (index, row) in rows.iter().enumerate() {
+            match row.reason {
+                Some(reason) if reason != Reason::Anonymous => log::warn(row.summary()),
+                _ if index < MOST_ROWS => log::info(format!("  {}", row.summary())),
+                _ => log::debug(row.summary()),
+            }
+        }
+        if rows.len() > MOST_ROWS {
+            log::info(format!("  and more: perfmap-gen explain --pid {pid}"));
+        }
+    }
+    let pids: Vec<_> = summary.perf_pids.iter().map(Pid::to_string).collect();
+    if summary.needs_inject {
+        log::info("perf ignores the map for code that has a file, so record, then inject:");
+        log::info(format!("  perf record -p {} -- sleep 5", pids.join(",")));
+        log::info(format!("  {}", summary.inject_command));
+    } else {
+        log::info(format!("perf needs nothing more: perf record -p {}", pids.join(",")));
+    }
+}
+
+/// The map of one file, loaded with `bias` added to its addresses.
+pub(crate) fn from_file(resolver: &Resolver, path: &Path, bias: u64, output: &Path, access: Access) -> Result<Outcome> {
+    let elf = Root::HOST.open(path).and_then(Elf::parse).context(|| format!("cannot use {}", path.display()))?;
+    if crate::sys::fs::is_oversized(&elf.blob) {
+        return Err(Error::new(format!("{}: {}", path.display(), Reason::TooLarge)).help(Reason::TooLarge.advice()));
+    }
+    let name = Name::of_path(&std::path::absolute(path).unwrap_or(path.into()));
+    let binary = resolver.locator.binary(elf.for_symbols(), &name, &Surroundings::default(), DebugFiles::default());
+    let segments = binary.elf.iter().flat_map(Elf::code).map(|code| {
+        let start = code.addr.0.checked_add(bias).filter(|start| start.checked_add(code.file_size).is_some());
+        let start =
+            start.ok_or_else(|| Error::usage(format!("--base {bias:#x} puts the code beyond the address space")))?;
+        let placed: Placed = Placement::new(binary.clone(), code.offset, name.clone(), "--binary", Proof::Unverified);
+        Ok((Span::sized(ProcessAddr(start), code.file_size), placed))
+    });
+    let mut code = segments.collect::<Result<Vec<_>>>()?;
+    code.sort_by_key(|(span, _)| *span);
+    code.dedup_by(|next, kept| next.0.start < kept.0.end);
+    if code.is_empty() {
+        return Err(Error::new(format!("{} has no executable segment", path.display()))
+            .help("give a linked executable or shared library"));
+    }
+    if elf.fixed && bias != 0 {
+        log::warn(format!("{} is linked at a fixed address, where the load bias is 0", path.display()));
+    }
+    MapContent(code).publish(resolver, output, None, access)?;
+    let complete = binary.shown.get().is_none_or(|table| !table.entries().is_empty());
+    if !complete {
+        log::warn(format!("{}: no functions found; {}", path.display(), Reason::NoSymbol.advice()));
+    } else if !Output::is_stream(output) {
+        log::info(format!("wrote {}", output.display()));
+    }
+    Ok(Outcome::complete_if(complete))
+}

@@ -1,0 +1,168 @@
+//! Just enough of perf's command line to find its files and its targets.
+
+use crate::id::Pid;
+use std::ffi::{OsStr, OsString};
+use std::ops::Range;
+use std::os::unix::ffi::OsStrExt;
+
+/// The options of one perf command that take a value.
+pub(super) struct Grammar {
+    short: &'static str,
+    /// Those whose value is optional, and must be attached.
+    attached: &'static str,
+    long: &'static str,
+    /// Whether the first word that is no option starts a command line of its own.
+    has_workload: bool,
+}
+
+pub(super) const RECORD: Grammar = Grammar {
+    short: "eptrCcoFmGDujk",
+    attached: "zIS",
+    long: "event filter pid tid realtime cpu count output freq mmap-pages mmap-flush call-graph cgroup delay uid \
+           branch-filter clockid proc-map-timeout vmlinux switch-output-event switch-max-files affinity max-size \
+           num-thread-synthesize control synth clang-path clang-opt setup-filter off-cpu-thresh pfm-events",
+    has_workload: true,
+};
+pub(super) const TOP: Grammar =
+    Grammar { short: "ecptCkmrdfFEsujGMw", attached: "", long: "pid tid", has_workload: false };
+/// `report`, `script` and `annotate`. The letters that take a value in only some are left out:
+/// mistaking a value for an option is the rarer accident.
+pub(super) const READ: Grammar =
+    Grammar { short: "isFkCS", attached: "gdcptwM", long: "input symfs", has_workload: false };
+
+struct Opt {
+    name: String,
+    value: Option<OsString>,
+    /// The words that it takes up.
+    words: Range<usize>,
+    /// The letters before it in a cluster such as `-gp`.
+    cluster: String,
+}
+
+pub(super) struct Arguments {
+    words: Vec<OsString>,
+    options: Vec<Opt>,
+    grammar: &'static Grammar,
+    pub has_workload: bool,
+}
+
+impl Arguments {
+    pub fn parse(words: Vec<OsString>, grammar: &'static Grammar) -> Self {
+        let (mut options, mut at, mut has_workload) = (Vec::new(), 0, false);
+        while let Some(word) = words.get(at).map(|word| word.as_bytes()) {
+            let mut add = |name: &[u8], attached: Option<&[u8]>, separate: bool, cluster: &[u8]| {
+                let next = words.get(at + 1).filter(|_| attached.is_none() && separate);
+                let value = attached.map(|value| OsStr::from_bytes(value).into()).or(next.cloned());
+                let (text, end) =
+                    (|bytes| String::from_utf8_lossy(bytes).into_owned(), at + 1 + usize::from(next.is_some()));
+                options.push(Opt { name: text(name), value, words: at..end, cluster: text(cluster) });
+                end
+            };
+            at = match word {
+                [b'-', b'-', long @ ..] if !long.is_empty() => {
+                    let (name, value) = long
+                        .iter()
+                        .position(|&byte| byte == b'=')
+                        .map_or((long, None), |at| (&long[..at], Some(&long[at + 1..])));
+                    add(name, value, grammar.long.split_whitespace().any(|known| known.as_bytes() == name), b"")
+                }
+                [b'-', letters @ ..] if !letters.is_empty() && letters != b"-" => {
+                    let takes_value = |letter: &u8| {
+                        grammar.short.as_bytes().contains(letter) || grammar.attached.as_bytes().contains(letter)
+                    };
+                    let (flags, rest) = letters.split_at(letters.iter().position(takes_value).unwrap_or(letters.len()));
+                    flags.chunks(1).for_each(|flag| _ = add(flag, None, false, b""));
+                    rest.split_first().map_or(at + 1, |(letter, value)| {
+                        add(
+                            &[*letter],
+                            Some(value).filter(|value| !value.is_empty()),
+                            grammar.short.as_bytes().contains(letter),
+                            flags,
+                        )
+                    })
+                }
+                _ if grammar.has_workload || word == b"--" => {
+                    has_workload = word != b"--" || at + 1 < words.len();
+                    break;
+                }
+                _ => at + 1,
+            };
+        }
+        Self { words, options, grammar, has_workload }
+    }
+
+    fn find(&self, names: [&str; 2]) -> Option<&Opt> {
+        self.options.iter().rfind(|option| names.contains(&&*option.name))
+    }
+
+    pub fn has(&self, names: [&str; 2]) -> bool {
+        self.find(names).is_some()
+    }
+
+    pub fn value(&self, names: [&str; 2]) -> Option<&OsStr> {
+        self.find(names)?.value.as_deref()
+    }
+
+    pub fn pids(&self, names: [&str; 2]) -> Vec<Pid> {
+        self.value(names)
+            .and_then(OsStr::to_str)
+            .unwrap_or_default()
+            .split(',')
+            .filter_map(|pid| pid.trim().parse().ok())
+            .collect()
+    }
+
+    /// Gives the option, by its short and long names, another value; `None` removes it.
+    pub fn set(&mut self, names: [&str; 2], value: Option<&OsStr>) {
+        let (words, cluster) = self.find(names).map_or((0..0, ""), |option| (option.words.clone(), &option.cluster));
+        let kept = Some(format!("-{cluster}").into()).filter(|_| !cluster.is_empty());
+        let new = value.into_iter().flat_map(|value| [format!("--{}", names[1]).into(), value.to_owned()]);
+        let mut all = self.words.clone();
+        all.splice(words, kept.into_iter().chain(new));
+        *self = Self::parse(all, self.grammar);
+    }
+
+    pub fn words(&self) -> &[OsString] {
+        &self.words
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn parse(line: &str, grammar: &'static Grammar) -> Arguments {
+        Arguments::parse(line.split(' ').map(Into::into).collect(), grammar)
+    }
+
+    #[test]
+    fn options_are_found_in_every_spelling_but_not_in_the_workload() {
+        for line in [
+            "-o out ls -o x",
+            "-oout -- ls -o x",
+            "-gzq -e cs --output=out ls",
+            "--call-graph dwarf -go out ls",
+            "-z --output out ls",
+        ] {
+            let arguments = parse(line, &RECORD);
+            assert_eq!(
+                (arguments.value(["o", "output"]), arguments.has_workload),
+                (Some("out".as_ref()), true),
+                "{line}"
+            );
+        }
+        assert!(!parse("-p 1 --", &RECORD).has_workload);
+        assert!(!parse("-F 99 ls -a", &RECORD).has(["a", "all-cpus"]));
+    }
+
+    #[test]
+    fn a_changed_option_keeps_its_neighbours() {
+        let mut arguments = parse("-gp 7 -F 99 -- sleep 1", &RECORD);
+        arguments.set(["p", "pid"], Some("7,8".as_ref()));
+        assert_eq!(arguments.words().join(" ".as_ref()), "-g --pid 7,8 -F 99 -- sleep 1");
+        let mut arguments = parse("--stdio --symfs=/x -n", &READ);
+        arguments.set(["", "symfs"], None);
+        arguments.set(["i", "input"], Some("new".as_ref()));
+        assert_eq!(arguments.words().join(" ".as_ref()), "--input new --stdio -n");
+    }
+}

@@ -1,0 +1,109 @@
+//! `perfmap-gen perf record`: `watch` while perf runs, then `inject`.
+
+use super::super::watch::keeper::Upkeep;
+use super::super::watch::{switched_files, tracker};
+use super::super::{Outcome, inject};
+use super::arguments::Arguments;
+use super::{is_pipe, launch, targets};
+use crate::error::{Context, Result};
+use crate::id::Stamp;
+use crate::log;
+use crate::perfdata::header;
+use crate::process::recording::MAIN_PART;
+use crate::process::select::{Cgroup, Selector};
+use crate::resolve::Resolver;
+use crate::sys::process::Signals;
+use crate::sys::{atomic, clock};
+use std::io::{self, Read, Write};
+use std::os::fd::AsFd;
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
+use std::time::Duration;
+
+const INTERVAL: Duration = tracker::WHILE_RECORDING;
+
+fn pass_through(resolver: &Resolver, mut from: impl Read) -> Result<()> {
+    let (mut start, mut out) =
+        (Vec::new(), atomic::Output::open("-".as_ref()).context(|| "cannot use standard output".into())?);
+    _ = from.by_ref().take(header::PIPE_SIZE).read_to_end(&mut start);
+    if header::is_pipe(&start).unwrap_or(false) {
+        return inject::stream::run(resolver, &start, from, out.file()).map(|summary| summary.tell("the stream"));
+    }
+    out.file()
+        .write_all(&start)
+        .and_then(|()| io::copy(&mut from, out.file()))
+        .map(drop)
+        .context(|| "cannot pass perf's output on".into())
+}
+
+/// The files that a perf that started at `since` has written as `output`.
+fn written(output: &Path, since: i64) -> Vec<PathBuf> {
+    let switched =
+        switched_files(atomic::folder_of(output)).into_iter().filter(|path| path.file_stem() == output.file_name());
+    let is_new = |path: &PathBuf| {
+        let main = if path.is_dir() { path.join(MAIN_PART) } else { path.clone() };
+        std::fs::metadata(main)
+            .is_ok_and(|meta| meta.is_file() && meta.len() > 0 && Stamp::from(&meta).modified >= since)
+    };
+    switched.chain([output.to_owned()]).filter(is_new).collect()
+}
+
+pub(super) fn run(resolver: &Resolver, mut arguments: Arguments) -> Result<Outcome> {
+    let mut processes = targets(resolver, &mut arguments);
+    let names = arguments.value(["G", "cgroup"]).and_then(|names| names.to_str()).unwrap_or_default();
+    let cgroups: Vec<_> =
+        names.split(',').filter(|name| !name.is_empty()).filter_map(|name| Cgroup::find(name.as_ref()).ok()).collect();
+    let broad = [["a", "all-cpus"], ["C", "cpu"], ["u", "uid"]].into_iter().any(|option| arguments.has(option))
+        || !arguments.has_workload;
+    let has_targets = arguments.has(super::PID) || arguments.has(["t", "tid"]);
+    let selector = Selector {
+        all: broad && !has_targets && cgroups.is_empty() && !arguments.has(["h", "help"]),
+        cgroups,
+        ..Selector::default()
+    };
+    processes.extend(selector.list(&resolver.proc, false)?);
+    let default = if is_pipe(rustix::stdio::stdout()) { "-" } else { "perf.data" };
+    let output = PathBuf::from(arguments.value(["o", "output"]).unwrap_or(default.as_ref()));
+
+    let signals = Signals::catch().context(|| "cannot set up signals".into())?;
+    let mut command = launch::command(resolver, "record", arguments.words());
+    if output == Path::new("-") {
+        command.stdout(Stdio::piped());
+    }
+    // File times lag by up to a tick.
+    let started = clock::wall() - clock::SECOND / 50;
+    let status = tracker::with_tracker(resolver, selector, Upkeep::default(), INTERVAL, |tracker| {
+        // With a target, the workload is only perf's timer.
+        tracker.listen(&processes, !has_targets);
+        tracker.add(&std::mem::take(&mut processes));
+        let mut perf = launch::spawn(resolver, &mut command, None)?;
+        signals.forward_to(Some(perf.id()));
+        tracker.follow_children_of(perf.id(), !has_targets);
+        std::thread::scope(|scope| {
+            if let Some(stream) = perf.stdout.take() {
+                scope.spawn(|| pass_through(resolver, stream).unwrap_or_else(|error| log::setback(&error)));
+            }
+            loop {
+                // Our part ends when perf does, whatever the signal.
+                signals.stop_requested();
+                if let Some(status) = perf.try_wait().context(|| "cannot wait for perf".into())? {
+                    signals.forward_to(None);
+                    return Ok(status);
+                }
+                tracker.step(&[signals.as_fd()], INTERVAL);
+            }
+        })
+    })?;
+    let files = written(&output, started);
+    for path in &files {
+        match inject::in_place(resolver, path) {
+            Ok(summary) if arguments.has(["q", "quiet"]) => drop(summary),
+            Ok(summary) => summary.tell(&path.display().to_string()),
+            Err(error) => log::error(&error.detail(format!("{} is as perf left it", path.display()))),
+        }
+    }
+    if !files.is_empty() {
+        resolver.save_kallsyms(false).unwrap_or_else(|error| log::setback(&error));
+    }
+    Ok(Outcome::Like(status))
+}

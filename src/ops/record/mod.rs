@@ -1,0 +1,221 @@
+//! `perfmap-gen record`: a profiler that needs no perf, and writes what perf reads.
+
+pub(crate) mod sampler;
+mod writer;
+
+use super::watch::keeper::Upkeep;
+use super::watch::tracker::{self, WHILE_RECORDING};
+use super::{Outcome, cannot_write, inject, print_json};
+use crate::error::{Context, Error, Result, cause};
+use crate::log;
+use crate::perfdata::record::Change;
+use crate::perfdata::{Raw, kind};
+use crate::process::Process;
+use crate::process::boot::Boot;
+use crate::process::events::Events;
+use crate::process::gvisor::Sandbox;
+use crate::process::procfs::Numbering;
+use crate::process::select::Selector;
+use crate::resolve::Resolver;
+use crate::sys::atomic::Output;
+use crate::sys::process::{self, Signals};
+use crate::text::count;
+use sampler::{CallGraph, EventSpec, Rate, Sampler, Target};
+use std::ffi::OsString;
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+use std::process::{Child, ExitStatus};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::time::{Duration, Instant};
+use writer::Writer;
+
+pub(crate) struct Request {
+    pub selector: Selector,
+    pub events: Vec<EventSpec>,
+    pub rate: Rate,
+    pub call_graph: Option<CallGraph>,
+    pub pages: Option<usize>,
+    pub duration: Option<Duration>,
+    pub output: PathBuf,
+    pub command: Vec<OsString>,
+    pub json: bool,
+}
+
+fn target(selector: &Selector, processes: &[Process]) -> Result<Target> {
+    // Only version 2, and version 1's perf_event hierarchy, can be sampled as a whole.
+    let can_sample = |folder: &&PathBuf| {
+        folder.join("cgroup.controllers").exists() || folder.starts_with("/sys/fs/cgroup/perf_event")
+    };
+    let folders = selector
+        .cgroups
+        .iter()
+        .map(|cgroup| Some(std::fs::File::open(cgroup.folders.iter().find(can_sample)?).ok()?.into()));
+    let only_cgroups = selector.pids.is_empty() && selector.containers.is_empty() && selector.names.is_empty();
+    Ok(match folders.collect::<Option<Vec<_>>>() {
+        _ if selector.all => Target::Everyone,
+        Some(folders) if only_cgroups && !folders.is_empty() => Target::Cgroups(folders),
+        _ if !selector.is_open() && selector.pids.is_empty() => Target::Children,
+        _ if processes.is_empty() => {
+            return Err(
+                Error::new("no running process is selected").help("check the selector, or start the program first")
+            );
+        }
+        _ => Target::Threads(Events::threads_of(processes)),
+    })
+}
+
+#[derive(Default)]
+struct Counts {
+    samples: u64,
+    lost: u64,
+}
+
+/// Moves records from the kernel to the file until `stop` is set. It has a thread to itself, so
+/// that a slow look at a process never costs samples.
+fn pump(events: &mut Events, writer: &mut Writer, wake: &UnixStream, stop: &AtomicBool) -> std::io::Result<Counts> {
+    let (mut counts, mut records) = (Counts::default(), Vec::new());
+    loop {
+        events.wait(&[wake.as_fd()], Duration::from_millis(250));
+        let last = stop.load(SeqCst);
+        events.drain(&mut records);
+        for record in Raw::split(&records) {
+            match record.kind() {
+                kind::SAMPLE => counts.samples += 1,
+                kind::LOST | kind::LOST_SAMPLES
+                    if let Some(Change::Lost(lost) | Change::LostSamples(lost)) = Change::parse(record) =>
+                {
+                    counts.lost += lost
+                }
+                _ => {}
+            }
+        }
+        if !records.is_empty() {
+            writer.append(&mut records)?;
+        }
+        if last {
+            return Ok(counts);
+        }
+    }
+}
+
+fn start(command: &[OsString]) -> Result<Option<Child>> {
+    let Some((program, arguments)) = command.split_first() else { return Ok(None) };
+    let child = process::command(program).args(arguments).spawn();
+    child.map(Some).map_err(|error| {
+        Error::new(format!("cannot run {}: {}", program.display(), cause(&error)))
+            .help("check the command's name and PATH")
+    })
+}
+
+/// Ends a command that outlived the recording: politely first.
+fn end(mut child: Child) {
+    process::signal(child.id(), libc::SIGTERM);
+    let asked = Instant::now();
+    while matches!(child.try_wait(), Ok(None)) && asked.elapsed() < Duration::from_secs(2) {
+        std::thread::sleep(Duration::from_millis(2));
+    }
+    _ = child.kill().and_then(|()| child.wait());
+}
+
+pub(crate) fn run(resolver: &Resolver, request: &Request) -> Result<Outcome> {
+    let Request { selector, output, .. } = request;
+    if Output::is_stream(output) {
+        return Err(
+            Error::usage("record writes a file, not a stream").help("for a pipe, use `perfmap-gen perf record -o -`")
+        );
+    } else if resolver.proc.numbering == Numbering::Given {
+        let message = format!(
+            "{} shows another pid namespace, and the kernel samples only by the pids of ours",
+            resolver.proc.path.display()
+        );
+        return Err(Error::new(message).help(
+            "record from the host's pid namespace (in Kubernetes: hostPID), or use `watch` here and perf there",
+        ));
+    }
+    let signals = Signals::catch().context(|| "cannot set up signals".into())?;
+    let processes = selector.list(&resolver.proc, false)?;
+    if processes.iter().filter_map(Sandbox::of_sentry).any(|sandbox| sandbox.is_kvm()) {
+        log::warn(super::map::KVM);
+    }
+    let target = target(selector, &processes)?;
+    let (is_own_child, ends_with_them) = (matches!(target, Target::Children), matches!(target, Target::Threads(_)));
+    let Sampler { mut events, opened } =
+        Sampler::open(&request.events, request.rate, request.call_graph, &target, request.pages)?;
+    let (boot, failure) = (Boot::current(&resolver.proc), || cannot_write(output));
+    let (wake, waker) = UnixStream::pair().context(failure)?;
+
+    let (counts, status) =
+        tracker::with_tracker(resolver, selector.clone(), Upkeep::default(), WHILE_RECORDING, |tracker| {
+            tracker.listen(&processes, is_own_child);
+            tracker.add(&processes);
+            let mut child = if is_own_child { start(&request.command)? } else { None };
+            let mut writer = Writer::create(output, &opened)
+                .context(failure)
+                .inspect_err(|_| child.take().into_iter().for_each(end))?;
+            let mut records = Vec::new();
+            if opened.iter().any(|(attr, _)| attr.0.exclude_kernel() == 0) {
+                writer.describe_kernel(resolver, &boot, &mut records);
+            }
+            if !is_own_child {
+                // On first, so that nothing that is mapped in between goes unrecorded.
+                events.enable().context(|| "cannot start sampling".into())?;
+                let with_data = matches!(request.call_graph, Some(CallGraph::Dwarf(_)));
+                processes.iter().for_each(|process| writer.describe(process, with_data, &mut records));
+                child = start(&request.command)?;
+            }
+            let (started, stop) = (Instant::now(), AtomicBool::new(false));
+            let own = child.as_ref().filter(|_| is_own_child).and_then(|child| resolver.proc.process(child.id()).ok());
+            let (counts, status) = std::thread::scope(|scope| {
+                let pump = scope
+                    .spawn(|| writer.append(&mut records).and_then(|()| pump(&mut events, &mut writer, &wake, &stop)));
+                tracker.add(own.as_slice());
+                let status: Option<ExitStatus> = loop {
+                    let left = request.duration.unwrap_or(Duration::MAX).saturating_sub(started.elapsed());
+                    let interrupted = signals.stop_requested();
+                    let status = child.as_mut().and_then(|child| child.try_wait().ok()?);
+                    if interrupted
+                        || left.is_zero()
+                        || status.is_some()
+                        || pump.is_finished()
+                        || (ends_with_them && tracker.is_idle())
+                    {
+                        break status.filter(|_| !interrupted);
+                    }
+                    tracker.step(&[signals.as_fd()], left);
+                };
+                stop.store(true, SeqCst);
+                drop(waker);
+                (pump.join().unwrap_or_else(|_| Err(std::io::Error::other("the writing thread ended"))), status)
+            });
+            tracker.catch_up();
+            child
+                .filter(|_| status.is_none())
+                .and_then(|mut child| matches!(child.try_wait(), Ok(None)).then_some(child))
+                .into_iter()
+                .for_each(end);
+            let counts = counts.and_then(|counts| writer.finish(&boot).map(|()| counts));
+            Ok((
+                counts.context(failure).map_err(|error| error.detail("what was written before that is readable"))?,
+                status,
+            ))
+        })?;
+    drop(processes);
+
+    if counts.lost > 0 {
+        log::warn(format!(
+            "the kernel dropped {} because we fell behind; lower -F, or raise -m",
+            count(counts.lost, "record")
+        ));
+    }
+    let summary = inject::in_place(resolver, output)?;
+    if request.json {
+        print_json(
+            &serde_json::json!({ "output": output, "samples": counts.samples, "lost": counts.lost, "inject": summary }),
+        )?;
+    } else {
+        log::info(format!("wrote {}: {}, {} lost", output.display(), count(counts.samples, "sample"), counts.lost));
+        summary.tell(&output.display().to_string());
+    }
+    Ok(status.filter(|status| !status.success()).map_or_else(|| summary.outcome(), Outcome::Like))
+}

@@ -1,0 +1,116 @@
+//! An ordinary perf.data file that is readable at every moment.
+
+use crate::addr::{Address, FileOffset, ProcessAddr, Span};
+use crate::id::Pid;
+use crate::perfdata::attr::Event;
+use crate::perfdata::features::{self, KERNEL};
+use crate::perfdata::header::Header;
+use crate::perfdata::record::{self, FileId, Mmap};
+use crate::perfdata::{Mode, kind, put_record};
+use crate::process::Process;
+use crate::process::boot::{self, Boot};
+use crate::resolve::Resolver;
+use crate::store::Store;
+use crate::symbols::kallsyms;
+use crate::sys::atomic::Draft;
+use crate::sys::bpf;
+use crate::sys::perf_event::Attr;
+use crate::text::{Name, hex, lines, word};
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+
+pub(super) struct Writer {
+    file: File,
+    header: Header,
+    /// Zeros in place of the fields that end each record: time 0 means "from the start".
+    trailer: Vec<u8>,
+}
+
+impl Writer {
+    /// An earlier recording at `path` becomes `path.old`, as with perf.
+    pub fn create(path: &Path, events: &[(Attr, Vec<u64>)]) -> io::Result<Self> {
+        let events: Vec<_> = events.iter().map(|(attr, ids)| (attr.as_bytes(), ids.clone())).collect();
+        let ((header, start), mut draft) = (Header::start(&events), Draft::beside(path)?);
+        draft.file().write_all(&start)?;
+        let trailer = vec![0; events.first().map_or(0, |(attr, _)| Event::parse(attr).trailer_size())];
+        let mut writer = Self { file: draft.file().try_clone()?, header, trailer };
+        writer.append(&mut Vec::new())?;
+        if path.is_file() {
+            std::fs::rename(path, path.with_added_extension("old"))?;
+        }
+        draft.replace(path).map(|()| writer)
+    }
+
+    /// Writes `records` as one round, and then the header, so that it never claims more than is there.
+    pub fn append(&mut self, records: &mut Vec<u8>) -> io::Result<()> {
+        put_record(records, kind::FINISHED_ROUND, 0, &[]);
+        self.file.write_all_at(records, self.header.data.end.0)?;
+        self.header.data.end = self.header.data.end.plus(records.len() as u64);
+        records.clear();
+        self.file.write_all_at(&self.header.encode(), 0)
+    }
+
+    /// The records for a process that was running already. `data` adds the mappings that hold no code.
+    pub fn describe(&self, process: &Process, data: bool, out: &mut Vec<u8>) {
+        let pid = process.id.pid;
+        process.threads().iter().for_each(|(tid, comm)| record::write_comm(out, pid, *tid, comm, &self.trailer));
+        for mapping in process
+            .mappings()
+            .unwrap_or_default()
+            .into_iter()
+            .filter(|mapping| mapping.executable || (data && mapping.inode.number != 0))
+        {
+            let name = if mapping.name.is_empty() { Name::new("//anon") } else { mapping.name };
+            let mut record = Mmap::new(pid, Mode::User, mapping.span, mapping.offset, name, &self.trailer);
+            if mapping.inode.number != 0 {
+                record.file = FileId::Inode { inode: mapping.inode, generation: 0 };
+            }
+            if mapping.executable { record } else { record.into_data() }.write(out);
+        }
+    }
+
+    /// The records for the kernel, its modules and its BPF programs.
+    pub fn describe_kernel(&self, resolver: &Resolver, boot: &Boot, out: &mut Vec<u8>) {
+        let mut add = |span: Span<ProcessAddr>, offset: u64, name: String| {
+            Mmap::new(Pid::MAX, Mode::Kernel, span, FileOffset(offset), Name::new(name), &self.trailer).write(out);
+        };
+        // The store's copy is a hundred times quicker to read than the kernel's.
+        let stored =
+            resolver.save_kallsyms(false).ok().and_then(|()| Store::kallsyms(&resolver.store().ok()?.boot_folder()));
+        let list = stored.or_else(|| boot.kernel_text.and(resolver.proc.read("kallsyms").ok())).unwrap_or_default();
+        let end = memchr::memmem::find(&list, b" _etext\n").and_then(|at| {
+            kallsyms::parse_line(&list[memchr::memrchr(b'\n', &list[..at]).map_or(0, |start| start + 1)..at + 7])
+        });
+        let start = boot.kernel_text.unwrap_or_default();
+        add(Span { start, end: end.map_or(start, |end| ProcessAddr(end.addr.0)) }, start.0, format!("{KERNEL}_text"));
+        for line in lines(&resolver.proc.read("modules").unwrap_or_default()) {
+            // name, size, users, dependants, state, address
+            let fields: Vec<_> = std::iter::successors(Some(word(line)), |(_, rest)| Some(word(rest)))
+                .map(|(field, _)| field)
+                .take(6)
+                .collect();
+            let size = std::str::from_utf8(fields[1]).ok().and_then(|size| size.parse().ok());
+            if let Some((start, size)) = hex(fields[5]).filter(|&start| start != 0).zip(size) {
+                add(Span::sized(ProcessAddr(start), size), 0, format!("[{}]", Name::new(fields[0])));
+            }
+        }
+        bpf::programs()
+            .iter()
+            .for_each(|(span, name)| record::write_bpf_symbol(out, *span, name.as_bytes(), &self.trailer));
+    }
+
+    pub fn finish(mut self, boot: &Boot) -> io::Result<()> {
+        let text = |feature, text: &str| (feature, features::encode_string(text.as_bytes()));
+        let build_id = boot.kernel_build_id.map(|id| (features::BUILD_IDS, features::encode_kernel_build_id(id)));
+        let machine = [
+            text(features::HOSTNAME, &boot::hostname()),
+            text(features::OS_RELEASE, &boot.os_release),
+            text(features::ARCH, std::env::consts::ARCH),
+        ];
+        let rest = self.header.finish(&build_id.into_iter().chain(machine).collect::<Vec<_>>());
+        self.file.write_all_at(&rest, self.header.data.end.0)?;
+        self.file.write_all_at(&self.header.encode(), 0)
+    }
+}

@@ -1,0 +1,55 @@
+//! A table like that of `perf report --stdio`.
+
+use super::{Key, View, columns, rank};
+use crate::profile::{Profile, Weight};
+use crate::text::{count, percent};
+use std::io::{self, Write};
+
+pub(super) fn heading(profile: &Profile, event: usize, out: &mut dyn Write) -> io::Result<()> {
+    let total = &profile.events[event];
+    writeln!(out, "# {} of event '{}', {} lost\n#", count(total.weight.samples, "sample"), total.name, profile.lost)
+}
+
+/// What share has no name, and why.
+pub(super) fn footer(profile: &Profile, event: usize, out: &mut dyn Write) -> io::Result<()> {
+    let (unknown, whole) = (profile.unknown(event), profile.events[event].weight.period);
+    let sum = unknown.iter().map(|(.., weight)| weight.period).fold(0, u64::saturating_add);
+    writeln!(out, "#\n# {:.2}% unknown", percent(sum, whole))?;
+    for (reason, library, weight) in unknown.iter().take(10) {
+        writeln!(out, "# {:6.2}%  {library}: {reason}; {}", percent(weight.period, whole), reason.advice())?;
+    }
+    Ok(())
+}
+
+pub(super) fn write(profile: &Profile, view: &View, out: &mut dyn Write) -> io::Result<()> {
+    for (index, &event) in view.events.iter().enumerate() {
+        let share = |weight: Weight| format!("{:.2}%", percent(weight.period, profile.events[event].weight.period));
+        let numbers: &[&str] =
+            if view.children { &["# Children", "Self", "Samples"] } else { &["# Overhead", "Samples"] };
+        let head = numbers.iter().copied().chain(view.sort.iter().map(|key| key.heading())).map(String::from).collect();
+        let lines = rank::rows(profile, view, event).into_iter().map(|row| {
+            let numbers = view
+                .children
+                .then(|| share(row.total))
+                .into_iter()
+                .chain([share(row.own), row.own.samples.to_string()]);
+            let (mode, inlined) = (
+                if row.location.in_kernel { "[k]" } else { "[.]" },
+                if row.location.frame.inlined { " (inlined)" } else { "" },
+            );
+            let cells = row
+                .cells
+                .into_iter()
+                .zip(&view.sort)
+                .map(|(cell, key)| if *key == Key::Symbol { format!("{mode} {cell}{inlined}") } else { cell });
+            numbers.chain(cells).collect()
+        });
+        if index > 0 {
+            writeln!(out)?;
+        }
+        heading(profile, event, out)?;
+        out.write_all(columns(&[head].into_iter().chain(lines).collect::<Vec<_>>(), numbers.len()).as_bytes())?;
+        footer(profile, event, out)?;
+    }
+    Ok(())
+}

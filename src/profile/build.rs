@@ -1,0 +1,259 @@
+//! From a recording to a profile.
+
+use super::unwind::Unwinder;
+use super::{Context, EventTotal, Location, LocationId, Profile, Weight};
+use crate::addr::{Address, ProcessAddr};
+use crate::error::Result;
+use crate::id::Pid;
+use crate::perfdata::Mode;
+use crate::perfdata::sample::Sample;
+use crate::process::maps::DELETED;
+use crate::process::recording::Recording;
+use crate::process::timeline::{Cursor, ImageId, LATEST, MapId, Timeline};
+use crate::reason::Reason;
+use crate::resolve::kernel::Kernel;
+use crate::resolve::replay::Replay;
+use crate::symbols::{Binary, Frame};
+use crate::text::Name;
+use rustc_hash::FxHashMap;
+use std::hash::Hash;
+use std::ops::Range;
+use std::sync::Arc;
+
+/// How much to work out for each sample.
+#[derive(Clone, Copy)]
+pub(crate) struct Depth {
+    pub callers: bool,
+    pub inlined: bool,
+    pub lines: bool,
+}
+
+struct Interner<T> {
+    list: Vec<T>,
+    index: FxHashMap<T, u32>,
+}
+
+impl<T: Clone + Eq + Hash> Interner<T> {
+    fn new() -> Self {
+        Self { list: Vec::new(), index: FxHashMap::default() }
+    }
+
+    fn add(&mut self, value: T) -> u32 {
+        *self.index.entry(value).or_insert_with_key(|value| {
+            self.list.push(value.clone());
+            self.list.len() as u32 - 1
+        })
+    }
+}
+
+/// Stands for "no mapping" where a sample's mode would be lost in an `Option`.
+const UNMAPPED: [MapId; 3] = [MapId(u32::MAX), MapId(u32::MAX - 1), MapId(u32::MAX - 2)];
+
+/// An event, a tid and an address space.
+type Thread = (usize, Pid, Option<ImageId>);
+
+struct Builder<'a> {
+    replay: &'a Replay<'a>,
+    kernel: &'a Kernel<'a>,
+    depth: Depth,
+    cursor: Cursor<'a>,
+    unwinder: Unwinder<'a>,
+    locations: Interner<Location>,
+    contexts: Interner<Context>,
+    /// Each address is resolved once; its locations are a range of `resolved`.
+    addresses: FxHashMap<(MapId, ProcessAddr), (u32, u32)>,
+    resolved: Vec<LocationId>,
+    /// Each function is demangled once.
+    functions: FxHashMap<(*const Binary, Name, u64), LocationId>,
+    threads: FxHashMap<Thread, (Range<u64>, u32)>,
+}
+
+impl Builder<'_> {
+    fn context(&mut self, sample: &Sample<'_>, image: Option<ImageId>) -> u32 {
+        let (key, time) = ((sample.event, sample.tid, image), sample.time.min(LATEST));
+        if let Some((_, context)) = self.threads.get(&key).filter(|(during, _)| during.contains(&time)) {
+            return *context;
+        }
+        let timeline = self.replay.timeline();
+        let (comm, during) = timeline.comm(sample.tid, time);
+        let fallback = || if sample.tid == 0 { "swapper".into() } else { format!(":{}", sample.tid as i32) };
+        let comm = comm.or(timeline.comm(sample.pid, time).0).map_or_else(fallback, Name::to_string);
+        let context = self.contexts.add(Context {
+            event: sample.event,
+            pid: sample.pid,
+            comm,
+            container: image.and_then(|image| self.replay.container(image)),
+        });
+        self.threads.insert(key, (during, context));
+        context
+    }
+
+    fn unknown(&mut self, library: String, in_kernel: bool, reason: Reason) -> LocationId {
+        self.locations.add(Location {
+            frame: Frame::named("[unknown]".into()),
+            library,
+            in_kernel,
+            unknown: Some(reason),
+        })
+    }
+
+    #[cold]
+    fn resolve(&mut self, mode: Mode, map: Option<MapId>, addr: ProcessAddr) -> Vec<LocationId> {
+        let map = match (mode, map) {
+            (Mode::Kernel, _) => {
+                let (library, function) = self.kernel.resolve(map, addr);
+                return vec![match function {
+                    Ok((name, _)) => self.locations.add(Location {
+                        frame: Frame::named(name),
+                        library: library.to_string(),
+                        in_kernel: true,
+                        unknown: None,
+                    }),
+                    Err(reason) => self.unknown(library.to_string(), true, reason),
+                }];
+            }
+            (Mode::User, Some(map)) => map,
+            _ => return vec![self.unknown("[unknown]".into(), false, Reason::NotMapped)],
+        };
+        let (resolver, resolution) = (self.replay.resolver, self.replay.resolve(map));
+        let (placed, distance) = match resolution.at(addr) {
+            Ok(found) => found,
+            Err(reason) => {
+                return vec![self.unknown(
+                    self.replay.timeline().map(map).record.name.without_suffix(DELETED).to_string(),
+                    false,
+                    reason,
+                )];
+            }
+        };
+        let Ok(entry) = placed.entry(distance) else {
+            return vec![self.unknown(placed.name.to_string(), false, Reason::NoSymbol)];
+        };
+        let located = |frame| Location { frame, library: placed.name.to_string(), in_kernel: false, unknown: None };
+        if !self.depth.inlined && !self.depth.lines {
+            let function = self.functions.entry((Arc::as_ptr(&placed.binary), placed.name.clone(), entry.span.start.0));
+            return vec![
+                *function.or_insert_with(|| self.locations.add(located(Frame::named(resolver.name(placed, entry))))),
+            ];
+        }
+        let mut frames = resolver.frames(placed, distance).unwrap_or_default();
+        if let (false, [innermost, .., outermost]) = (self.depth.inlined, &frames[..]) {
+            // As in perf: the line that was executing, in the function that it ended up in.
+            frames = vec![Frame { file: innermost.file.clone(), line: innermost.line, ..outermost.clone() }];
+        }
+        let strip = |frame: Frame| if self.depth.lines { frame } else { Frame { file: None, line: None, ..frame } };
+        frames
+            .into_iter()
+            .map(strip)
+            .map(located)
+            .collect::<Vec<_>>()
+            .into_iter()
+            .map(|location| self.locations.add(location))
+            .collect()
+    }
+
+    #[inline]
+    fn push(&mut self, mode: Mode, image: Option<ImageId>, addr: ProcessAddr, time: u64, stack: &mut Vec<u32>) {
+        let image = match mode {
+            Mode::User => image,
+            Mode::Kernel => Some(Timeline::KERNEL),
+            Mode::Other => None,
+        };
+        let map = image.and_then(|image| self.cursor.map(image, addr, time));
+        // A broken frame pointer leads anywhere, and all such addresses are alike.
+        let key = map
+            .map_or((UNMAPPED[mode as usize], if mode == Mode::Kernel { addr } else { ProcessAddr(0) }), |map| {
+                (map, addr)
+            });
+        let (start, end) = match self.addresses.get(&key) {
+            Some(&range) => range,
+            None => {
+                let (locations, start) = (self.resolve(mode, map, addr), self.resolved.len() as u32);
+                self.resolved.extend(locations);
+                *self.addresses.entry(key).or_insert((start, self.resolved.len() as u32))
+            }
+        };
+        stack.extend(self.resolved[start as usize..end as usize].iter().copied());
+    }
+
+    /// Fills `key` with the sample's context and locations.
+    fn describe(&mut self, sample: &Sample<'_>, key: &mut Vec<u32>) {
+        let image = self.cursor.image(sample.pid, sample.time);
+        key.clear();
+        key.push(self.context(sample, image));
+        self.push(sample.mode, image, sample.ip, sample.time, key);
+        if !self.depth.callers {
+            return;
+        }
+        let stack = sample.stack();
+        let unwound = image
+            .filter(|_| !stack.memory.is_empty())
+            .map(|image| self.unwinder.unwind(&stack, &mut self.cursor, image, sample.time));
+        let mut previous = None;
+        for (mode, addr) in stack.chain(sample.mode).chain(unwound.into_iter().flatten().map(|addr| (Mode::User, addr)))
+        {
+            // Each mode's first address is where it was interrupted. The others are return
+            // addresses, which may be past the end of a function that ends with a call.
+            match previous.replace(mode) {
+                None if mode == sample.mode => {}
+                Some(before) if before == mode => self.push(mode, image, addr.plus(u64::MAX), sample.time, key),
+                _ => self.push(mode, image, addr, sample.time, key),
+            }
+        }
+    }
+}
+
+pub(crate) fn build(recording: &Recording, replay: &Replay<'_>, kernel: &Kernel<'_>, depth: Depth) -> Result<Profile> {
+    let (session, timeline) = (&replay.session, replay.timeline());
+    let has_callers = depth.callers
+        && session.facts.events.list.iter().any(|event| event.has(crate::perfdata::attr::field::CALLCHAIN));
+    let (addresses, resolved, functions, threads) = Default::default();
+    let (cursor, unwinder, locations, contexts) =
+        (Cursor::new(timeline), Unwinder::new(replay), Interner::new(), Interner::new());
+    let depth = Depth { callers: has_callers, ..depth };
+    let mut builder = Builder {
+        replay,
+        kernel,
+        depth,
+        cursor,
+        unwinder,
+        locations,
+        contexts,
+        addresses,
+        resolved,
+        functions,
+        threads,
+    };
+    let total = |event: &crate::perfdata::attr::Event| EventTotal {
+        name: event.name.clone(),
+        is_time: event.is_time,
+        weight: Weight::default(),
+    };
+    let mut events: Vec<_> = session.facts.events.list.iter().map(total).collect();
+    let (mut stacks, mut key) = (FxHashMap::<Box<[u32]>, Weight>::default(), Vec::new());
+    recording.for_each_sample(session, "resolving", |sample| {
+        let weight = Weight { period: sample.period.max(1), samples: 1 };
+        events[sample.event].weight += weight;
+        builder.describe(sample, &mut key);
+        match stacks.get_mut(&key[..]) {
+            Some(sum) => *sum += weight,
+            None => _ = stacks.insert(key[..].into(), weight),
+        }
+    })?;
+    let mut stacks: Vec<_> = stacks.into_iter().collect();
+    stacks.sort_unstable();
+    // Newer perf repeats at the end, as lost samples, what the kernel reported as lost records.
+    let lost = timeline.lost_records.max(timeline.lost_samples);
+    let duration = session.window.map_or(0, |(first, last)| (last - first) as i64);
+    let started = session.written.saturating_sub(duration);
+    Ok(Profile {
+        started,
+        duration,
+        events,
+        locations: builder.locations.list,
+        contexts: builder.contexts.list,
+        stacks,
+        has_callers,
+        lost,
+    })
+}

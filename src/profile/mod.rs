@@ -1,0 +1,128 @@
+//! Samples, added up by stack. Memory follows the distinct stacks, however many samples there are.
+
+pub(crate) mod build;
+mod unwind;
+
+use crate::id::Pid;
+use crate::reason::Reason;
+use crate::symbols::Frame;
+use std::collections::BTreeMap;
+
+/// An index into [`Profile::locations`].
+pub(crate) type LocationId = u32;
+
+/// A function, or a line in one.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(crate) struct Location {
+    pub frame: Frame,
+    /// The path of its binary.
+    pub library: String,
+    pub in_kernel: bool,
+    /// Why it has no name, if so.
+    pub unknown: Option<Reason>,
+}
+
+impl Location {
+    pub fn library_name(&self) -> &str {
+        self.library.rsplit('/').next().unwrap_or_default()
+    }
+
+    pub fn source_line(&self) -> Option<String> {
+        Some(format!("{}:{}", self.frame.file.as_ref()?.rsplit('/').next()?, self.frame.line.unwrap_or(0)))
+    }
+
+    /// Its name where the library is not shown beside it.
+    pub fn label(&self) -> String {
+        let name = match self.library_name() {
+            library if self.unknown.is_some() && !library.is_empty() => {
+                format!("[{}]", library.trim_matches(['[', ']']))
+            }
+            _ => self.frame.function.clone(),
+        };
+        name + &self.source_line().map(|line| format!(" ({line})")).unwrap_or_default()
+    }
+}
+
+/// Who was running.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(crate) struct Context {
+    /// An index into [`Profile::events`].
+    pub event: usize,
+    pub pid: Pid,
+    pub comm: String,
+    pub container: Option<String>,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Weight {
+    /// The events that the samples stand for. Shares go by this, as in perf.
+    pub period: u64,
+    pub samples: u64,
+}
+
+impl std::ops::AddAssign for Weight {
+    fn add_assign(&mut self, other: Self) {
+        (self.period, self.samples) = (self.period.saturating_add(other.period), self.samples + other.samples);
+    }
+}
+
+pub(crate) struct EventTotal {
+    pub name: String,
+    pub is_time: bool,
+    /// Before any filter.
+    pub weight: Weight,
+}
+
+pub(crate) struct Profile {
+    pub events: Vec<EventTotal>,
+    pub locations: Vec<Location>,
+    pub contexts: Vec<Context>,
+    /// An index into `contexts`, then the locations, innermost first.
+    stacks: Vec<(Box<[u32]>, Weight)>,
+    /// Whether the stacks go beyond the function that was running.
+    pub has_callers: bool,
+    pub lost: u64,
+    /// Nanoseconds since the epoch.
+    pub started: i64,
+    pub duration: i64,
+}
+
+pub(crate) struct Stack<'a> {
+    pub context: &'a Context,
+    pub context_id: usize,
+    /// Innermost first, and never empty.
+    pub frames: &'a [LocationId],
+    pub weight: Weight,
+}
+
+impl Profile {
+    pub fn location(&self, id: LocationId) -> &Location {
+        &self.locations[id as usize]
+    }
+
+    pub fn stacks(&self, event: usize) -> impl Iterator<Item = Stack<'_>> {
+        let all = self.stacks.iter().map(|(key, weight)| Stack {
+            context: &self.contexts[key[0] as usize],
+            context_id: key[0] as usize,
+            frames: &key[1..],
+            weight: *weight,
+        });
+        all.filter(move |stack| stack.context.event == event)
+    }
+
+    pub fn retain(&mut self, keep: impl Fn(&Context, &Location) -> bool) {
+        self.stacks.retain(|(key, _)| keep(&self.contexts[key[0] as usize], &self.locations[key[1] as usize]));
+    }
+
+    /// The samples that are in no known function, by reason and library, the most first.
+    pub fn unknown(&self, event: usize) -> Vec<(Reason, &str, Weight)> {
+        let mut sums = BTreeMap::<_, Weight>::new();
+        for (leaf, weight) in self.stacks(event).map(|stack| (self.location(stack.frames[0]), stack.weight)) {
+            leaf.unknown.into_iter().for_each(|reason| *sums.entry((reason, &*leaf.library)).or_default() += weight);
+        }
+        let mut unknown: Vec<_> =
+            sums.into_iter().map(|((reason, library), weight)| (reason, library, weight)).collect();
+        unknown.sort_by_key(|(.., weight)| std::cmp::Reverse(*weight));
+        unknown
+    }
+}
