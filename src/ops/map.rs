@@ -244,7 +244,8 @@ fn tell(summary: &Summary) {
             ),
         });
         let jit_s = |row: &Row| row.reason == Some(Reason::Anonymous) && *state == MapState::LeftAlone;
-        let mut rows: Vec<_> = binaries.iter().filter(|row| !jit_s(row) && told.insert(row.summary())).collect();
+        let mut rows: Vec<_> =
+            binaries.iter().filter(|row| !jit_s(row) && !row.is_label() && told.insert(row.summary())).collect();
         rows.sort_by_key(|row| (row.reason.is_none(), !row.needs_inject()));
         for (index, row) in rows.iter().enumerate() {
             match row.reason {

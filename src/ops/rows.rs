@@ -139,7 +139,12 @@ impl Row {
             !placed.binary.perf_has_symtab()
                 && (!placed.binary.debug().files.is_empty() || placed.binary.elf.as_ref().is_some_and(beyond_perf))
         };
-        self.placed.as_ref().is_some_and(|placed| !self.perf_sees || unreadable(placed))
+        !self.is_label() && self.placed.as_ref().is_some_and(|placed| !self.perf_sees || unreadable(placed))
+    }
+
+    /// Whether it stands for gVisor's own glue, and not for a binary.
+    pub fn is_label(&self) -> bool {
+        self.placed.as_ref().is_some_and(|placed| placed.binary.blobs().next().is_none())
     }
 
     /// One line on where the binary was found, or why it was not.

@@ -70,9 +70,11 @@ impl Resolver {
         let time = clock::now();
         let around = Surroundings::of(process);
         let look = Look { resolver: self, process, around: &around, mappings: &mappings };
+        // The sentry has a copy of the stub code too.
+        let sandbox = around.sandbox.clone().or_else(|| gvisor::Sandbox::of_sentry(process));
         let (mut regions, mut loose) = (Vec::<Region<_>>::new(), Vec::new());
         for mapping in mappings.iter().filter(|mapping| mapping.executable) {
-            let label = around.sandbox.as_ref().and_then(|_| gvisor::label(mapping.backing(), mapping.span.start));
+            let label = sandbox.as_ref().and_then(|_| gvisor::label(mapping.backing(), mapping.span.start));
             let outcome = match (label, mapping.backing()) {
                 (Some(label), _) => Ok(self.label(label)),
                 (_, Backing::Kernel) => continue,
@@ -112,15 +114,14 @@ impl Resolver {
             .find(|mapping| mapping.executable && mapping.backing() == anchor)
             .map(|mapping| mapping.span.start);
         let sighting = Sighting { time, perf_offset: by_content.then(clock::perf_offset).flatten(), anchor };
-        let sandbox = around.sandbox.as_ref();
+        let stub_of = around.sandbox.as_ref();
         let identity = Identity {
             id: process.id,
             nested_pids: process.nested_pids.clone(),
             comm: process.comm.clone(),
-            container: container::id_of(process)
-                .or_else(|| Some(sandbox.cloned().or(gvisor::Sandbox::of_sentry(process))?.container())),
-            sentry: sandbox.map(|sandbox| sandbox.sentry.id),
-            leader: sandbox.and_then(|sandbox| sandbox.leader_of(process)).map(|leader| leader.id),
+            container: container::id_of(process).or(sandbox.map(|sandbox| sandbox.container())),
+            sentry: stub_of.map(|sandbox| sandbox.sentry.id),
+            leader: stub_of.and_then(|sandbox| sandbox.leader_of(process)).map(|leader| leader.id),
         };
         let has_jit = regions.iter().any(|region| region.outcome.is_err());
         let jit = has_jit.then(|| look.jit_map()).flatten().map(Binary::from_map);

@@ -1,0 +1,288 @@
+//! Guests, stubs and the sentry, on each build of gVisor.
+
+use crate::lab;
+use crate::support::{Container, Lab, Names, name_at, parse_map, runscs, skip};
+use serde_json::json;
+
+/// Maps the sandbox by its sentry, records its stubs, and checks what perf makes of them.
+fn profile(lab: &Lab, sandbox: &Container<'_>, options: &str, check: impl Fn(&Names)) {
+    lab.with_each_perf(|| {
+        lab.record(sandbox.map_stubs(options), "");
+        assert!(lab.names("perf.data").share("[unknown]") > 90.0);
+        check(lab.injected("").assert_named(99.0));
+        lab.sh("perfmap-gen inject -i fixed.data -o again.data; cmp fixed.data again.data");
+    });
+}
+
+fn guest(build: &str, command: &str, check: impl Fn(&Names)) {
+    let lab = lab!("root" "perf" "runsc" "busybox");
+    lab.rootfs();
+    lab.sh(build);
+    for runsc in runscs() {
+        println!("under {runsc}");
+        profile(&lab, &lab.container(&runsc, command), "", &check);
+    }
+}
+
+fn is_split(names: &Names) {
+    names.assert_split_of("three_quarters", "one_quarter", 96.0).assert_in("three_quarters", "/bin/app");
+}
+
+fn has_systrap(lab: &Lab, runsc: &str) -> bool {
+    lab.run(&format!("{runsc} flags 2>&1 | grep -c systrap")).status == 0
+}
+
+#[test]
+fn a_one_page_dynamic_program() {
+    guest("cc -O1 $F/split.c -o rootfs/bin/app", "exec /bin/app", is_split);
+}
+
+#[test]
+fn a_static_program() {
+    guest("cc -O1 -static $F/split.c -o rootfs/bin/app", "exec /bin/app", is_split);
+}
+
+#[test]
+fn hot_loops_on_the_first_page_and_on_adjacent_patched_pages() {
+    guest("cc -O1 -fno-toplevel-reorder $F/syscalls.c -o rootfs/bin/app", "exec /bin/app patched", |names| {
+        for function in ["on_first_page", "on_patched_page", "on_next_page"] {
+            names.assert_share(function, 25.0).assert_in(function, "/bin/app");
+        }
+    });
+}
+
+#[test]
+fn a_hot_loop_in_libc() {
+    guest("cc -O1 $F/syscalls.c -o rootfs/bin/app", "exec /bin/app libc", |names| {
+        names
+            .assert_share("strverscmp", 10.0)
+            .assert_share("rand_r", 10.0)
+            .assert_in("rand_r", "/lib/x86_64-linux-gnu/libc.so.6");
+    });
+}
+
+#[test]
+fn the_guest_s_vdso() {
+    guest("cc -O1 $F/syscalls.c -o rootfs/bin/app", "exec /bin/app vdso", |names| {
+        assert!(names.share_where(|_, library| library == "/linux-vdso.so.1") > 30.0, "{names:#?}");
+    });
+}
+
+#[test]
+fn a_go_guest() {
+    let _ = lab!("go");
+    guest("go build -ldflags='-s -w' -o rootfs/bin/app $F/split.go", "exec /bin/app", |names| {
+        names.assert_split_of("main.threeQuarters", "main.oneQuarter", 90.0);
+    });
+}
+
+#[test]
+fn the_sentry_under_a_system_call_load() {
+    let lab = lab!("root" "perf" "runsc" "busybox");
+    lab.rootfs();
+    lab.sh("cc -O1 $F/syscalls.c -o rootfs/bin/app");
+    for runsc in runscs() {
+        let sandbox = lab.container(&runsc, "exec /bin/app load");
+        lab.with_each_perf(|| {
+            let stubs = sandbox.map_stubs("");
+            lab.sh(&format!("$PERF record $SAMPLING -o perf.data -p {},{stubs} -- sleep 1.5", sandbox.sentry()));
+            assert!(lab.names("perf.data").share("[unknown]") > 70.0);
+            let names = lab.injected("");
+            assert!(
+                names.assert_named(99.0).share_where(|name, _| name.starts_with("gvisor.dev/gvisor/pkg/sentry/")) > 5.0,
+                "{names:#?}"
+            );
+            if has_systrap(&lab, &runsc) {
+                names.assert_share("[gvisor stub]", 0.1);
+                let maps =
+                    lab.sh(&format!("for pid in {}; do cat /tmp/perf-$pid.map || true; done", stubs.replace(',', " ")));
+                maps.prints(" [gvisor syscall trampoline]\n");
+            }
+        });
+    }
+}
+
+const TWO_PROGRAMS: &str = "cc -O1 $FLAGS -DMAJOR=first_major -DMINOR=first_minor $F/split.c -o rootfs/bin/first
+    cc -O1 $FLAGS -DMAJOR=second_major -DMINOR=second_minor $F/split.c -o rootfs/bin/second";
+const IN_TURN: &str = "echo ready; read go; /bin/first 700; /bin/second 700; echo over; read go";
+
+#[test]
+fn a_shell_that_runs_two_programs_in_turn() {
+    let lab = lab!("root" "perf" "runsc" "busybox");
+    lab.rootfs();
+    for (flags, runsc) in
+        ["-static", "-no-pie"].iter().flat_map(|flags| runscs().into_iter().map(move |runsc| (flags, runsc)))
+    {
+        println!("{flags} under {runsc}");
+        lab.sh(&format!("FLAGS={flags}; {TWO_PROGRAMS}"));
+        lab.with_each_perf(|| {
+            let mut sandbox = lab.container(&runsc, IN_TURN);
+            let mut perf = lab.start(&format!(
+                "perfmap-gen perf record $SAMPLING -o perf.data -p {} -- sh -c 'echo ready; exec sleep 120'",
+                sandbox.sentry()
+            ));
+            sandbox.process.send_line();
+            sandbox.process.wait_for("over", 1);
+            perf.stop("INT");
+            drop(sandbox);
+            print!("{}", perf.log());
+            let names = lab.names("perf.data");
+            names.assert_named(99.0).assert_split_of("first_major", "first_minor", 15.0).assert_split_of(
+                "second_major",
+                "second_minor",
+                15.0,
+            );
+            names.assert_in("first_major", "/bin/first").assert_in("second_major", "/bin/second");
+            // Both have the same code at the same address, so only the order in time shows a mix-up.
+            let order = lab.sh("$PERF script -F ip,sym -i perf.data | grep -oE 'first_|second_' | uniq").stdout;
+            assert_eq!(order, "first_\nsecond_\n");
+        });
+    }
+}
+
+#[test]
+fn a_program_that_nobody_saw_never_takes_a_later_one_s_names() {
+    let lab = lab!("root" "perf" "runsc" "busybox");
+    lab.rootfs();
+    lab.sh(&format!("FLAGS=-no-pie; {TWO_PROGRAMS}"));
+    for runsc in runscs() {
+        let mut sandbox = lab.container(&runsc, "echo ready; read go; /bin/first 500; echo over; read go; /bin/second");
+        let mut perf = lab.start_recording(&format!("-p {}", sandbox.map_stubs("")));
+        sandbox.process.send_line();
+        sandbox.process.wait_for("over", 1);
+        perf.stop("INT");
+        sandbox.process.send_line();
+        sandbox.process.wait_for("ready", 3);
+        lab.injected("").assert_absent("second_major").assert_share("[unknown]", 80.0);
+        lab.run("perfmap-gen inject --strict -i perf.data -o fixed.data")
+            .exits(3)
+            .says("gone before it could be verified");
+    }
+}
+
+#[test]
+fn two_sandboxes_at_once() {
+    let lab = lab!("root" "perf" "runsc" "busybox");
+    for runsc in runscs() {
+        lab.rootfs();
+        lab.sh(&format!("FLAGS=-no-pie; {TWO_PROGRAMS}"));
+        let (first, second) = (lab.container(&runsc, "exec /bin/first"), lab.container(&runsc, "exec /bin/second"));
+        lab.with_each_perf(|| {
+            let (ours, theirs) = (first.map_stubs(""), second.map_stubs(""));
+            lab.record(format!("{ours},{theirs}"), "");
+            lab.injected("").assert_named(99.0).assert_share("first_major", 10.0).assert_share("second_major", 10.0);
+            let by_pid = |pids: &str| lab.sh(&format!("$PERF script -F ip,sym --pid {pids} -i fixed.data")).stdout;
+            assert!(!by_pid(&ours).contains("second_") && !by_pid(&theirs).contains("first_"));
+        });
+    }
+}
+
+#[test]
+fn a_binary_written_by_the_guest() {
+    let lab = lab!("root" "perf" "runsc" "busybox");
+    lab.rootfs();
+    for runsc in runscs() {
+        let overlays: &[_] = if has_systrap(&lab, &runsc) {
+            &["--overlay2=root:self", "--overlay2=root:memory"]
+        } else {
+            &["--overlay"]
+        };
+        for (overlay, flags) in overlays.iter().flat_map(|overlay| [(overlay, "-static"), (overlay, "")]) {
+            println!("{flags} under {runsc} {overlay}");
+            lab.sh(&format!("cc -O1 {flags} $F/split.c -o app; gzip -c app > rootfs/app.gz"));
+            let sandbox = lab.container(
+                &format!("{runsc} {overlay}"),
+                "gunzip -c /app.gz > /bin/app; chmod +x /bin/app; exec /bin/app",
+            );
+            assert!(!lab.path("rootfs/bin/app").exists());
+            let unaided = lab.run(&format!("perfmap-gen --strict --pid {}", sandbox.sentry()));
+            println!("recovered: {}", unaided.status == 0);
+            // The filestore has files whole. In memory, their pages may lie anywhere.
+            assert!(unaided.status == 0 || *overlay != "--overlay2=root:self", "{}", unaided.stderr);
+            let options = if unaided.status == 0 { "" } else { "--binary app" };
+            assert!(unaided.status == 0 || unaided.exits(3).stderr.contains("give it with --binary"));
+            profile(&lab, &sandbox, options, |names| _ = names.assert_split_of("three_quarters", "one_quarter", 96.0));
+        }
+    }
+}
+
+#[test]
+fn a_binary_in_an_erofs_image() {
+    let lab = lab!("root" "perf" "runsc" "busybox" "mkfs.erofs");
+    let Some(runsc) = runscs().into_iter().find(|runsc| has_systrap(&lab, runsc)) else {
+        return skip("it needs a gVisor from 2024 or later");
+    };
+    lab.rootfs();
+    lab.sh("cc -O1 -static $F/split.c -o rootfs/bin/app; mkdir rootfs/sys; mkfs.erofs -E noinline_data root.erofs rootfs; rm -r rootfs/*");
+    let annotations = json!({ "dev.gvisor.spec.rootfs.source": lab.path("root.erofs"), "dev.gvisor.spec.rootfs.type": "erofs", "dev.gvisor.spec.rootfs.overlay": "memory" });
+    let sandbox = lab.container_with(&runsc, "exec /bin/app", annotations);
+    profile(&lab, &sandbox, "", |names| _ = names.assert_split_of("three_quarters", "one_quarter", 96.0));
+}
+
+#[test]
+fn two_programs_with_the_same_code_are_told_apart_or_left_unknown() {
+    let lab = lab!("root" "runsc" "busybox");
+    lab.rootfs();
+    lab.sh(&format!("FLAGS=-Wl,--build-id=none; {TWO_PROGRAMS}"));
+    let sandbox = lab.container(&runscs()[0], "/bin/first 1 > /dev/null; exec /bin/second");
+    let maps = |options: &str| {
+        let stubs = sandbox.map_stubs(options).replace(',', " ");
+        lab.sh(&format!("for pid in {stubs}; do cat /tmp/perf-$pid.map || true; done")).stdout
+    };
+    assert_eq!(maps("").lines().find(|line| line.contains("_major")), None);
+    lab.sh(&format!("perfmap-gen explain --pid {}", sandbox.sentry()))
+        .prints("does not match one binary clearly")
+        .prints("/bin/first: holds the same bytes");
+    let maps = maps(&format!("--binary-ns {}:/bin/second", sandbox.gofer()));
+    assert!(maps.contains("second_major") && !maps.contains("first_major"));
+}
+
+#[test]
+fn explain_shows_the_sandbox_as_a_tree_and_the_map_route_reaches_workers() {
+    let lab = lab!("root" "perf" "runsc" "busybox");
+    lab.rootfs();
+    lab.sh("cc -O1 $F/split.c -o rootfs/bin/app");
+    for runsc in runscs() {
+        let sandbox = lab.container(&runsc, "/bin/app; true");
+        let tree = lab.sh(&format!("perfmap-gen explain --pid {}", sandbox.sentry())).prints(&format!(
+            "sentry {}\n├─ gofer {}",
+            sandbox.sentry(),
+            sandbox.gofer()
+        ));
+        let tree = tree.prints(": runs /bin/app").prints(": runs /bin/sh");
+        assert_eq!(tree.stdout.contains("─ worker "), has_systrap(&lab, &runsc));
+        lab.sh(&format!("perfmap-gen --pid {}", sandbox.sentry()))
+            .says(&format!("perf record -p {},", sandbox.sentry()));
+        lab.record(sandbox.map_stubs(""), "");
+        lab.injected("--mode map").assert_split_of("three_quarters", "one_quarter", 96.0);
+    }
+}
+
+#[test]
+fn the_kvm_platform_gets_a_clear_message() {
+    // A stand-in with a KVM sentry's command line: the real one needs nested virtualization.
+    let lab = lab!();
+    lab.sh("cc $F/split.c -o app");
+    let sentry = lab.start("-a runsc-sandbox ./app 120000 --platform=kvm boot sandbox");
+    lab.sh(&format!("perfmap-gen --pid {}", sentry.pid)).says("only the sentry can be named");
+}
+
+#[test]
+fn a_sidecar_inside_the_sandbox_maps_a_sibling_and_the_host_merges_it() {
+    let lab = lab!("root" "perf" "runsc" "busybox");
+    for runsc in runscs() {
+        lab.rootfs();
+        lab.sh("cc -O1 -no-pie $F/split.c -o app; gzip -c app > rootfs/app.gz; cp $(command -v perfmap-gen) rootfs/bin
+            cp -L --parents $(ldd rootfs/bin/perfmap-gen | grep -o '/lib[^ ]*') rootfs");
+        let script = "gunzip -c /app.gz > /tmp/app; chmod +x /tmp/app; /tmp/app > /tmp/out & until [ -s /tmp/out ]; do sleep 0.1; done
+            perfmap-gen -q --pid $! && cat /tmp/perf-$!.map && echo ready && wait";
+        let sandbox = lab.container(&runsc, script);
+        let log = sandbox.process.log();
+        let map = log.strip_suffix("ready\n").unwrap();
+        assert_eq!(name_at(&parse_map(map), lab.address("app", "one_quarter")), Some("one_quarter"));
+        lab.write("guest.map", map);
+        profile(&lab, &sandbox, "--merge guest.map", |names| {
+            _ = names.assert_split_of("three_quarters", "one_quarter", 96.0)
+        });
+    }
+}

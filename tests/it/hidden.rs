@@ -1,0 +1,145 @@
+//! The main job: stock perf names a process whose binary it cannot reach.
+
+use crate::lab;
+use crate::support::{Lab, Running, runscs};
+
+/// With the map in place stock perf still has nothing, and either route gives it the names.
+fn both_routes(lab: &Lab, pid: u32, options: &str, library: &str) {
+    lab.with_each_perf(|| {
+        lab.sh(&format!("perfmap-gen --pid {pid} {options}")).says("perfmap-gen inject -i perf.data --in-place");
+        lab.record(pid, "");
+        lab.names("perf.data").assert_unnamed();
+        lab.injected("--mode map").assert_split().assert_in("three_quarters", ".map");
+        lab.sh("perfmap-gen inject -i perf.data --in-place").says("the binary is available for 100.0%");
+        lab.names("perf.data").assert_split().assert_in("three_quarters", library);
+        lab.sh("$PERF report --stdio").prints("[.] three_quarters");
+    });
+}
+
+pub fn deleted(lab: &Lab, flags: &str) -> Running {
+    lab.sh(&format!("cc -O1 {flags} $F/split.c -o app"));
+    let app = lab.start("./app");
+    lab.sh("rm app");
+    app
+}
+
+#[test]
+fn in_an_empty_read_only_mount_namespace() {
+    let lab = lab!("root" "perf");
+    lab.sh("cc -O1 $F/split.c -o app");
+    let app = lab.start("env EMPTY_NAMESPACE=1 ./app");
+    lab.sh("rm app");
+    both_routes(&lab, app.pid, "", "/app");
+}
+
+#[test]
+fn in_an_empty_mount_namespace_while_the_host_still_has_the_file() {
+    let lab = lab!("root" "perf");
+    lab.sh("cc -O1 $F/split.c -o app");
+    let app = lab.start("env EMPTY_NAMESPACE=1 ./app");
+    lab.with_each_perf(|| _ = lab.profile(&app, "").assert_split());
+}
+
+#[test]
+fn deleted_from_disk() {
+    let lab = lab!("perf");
+    both_routes(&lab, deleted(&lab, "").pid, "", "/app");
+}
+
+#[test]
+fn replaced_by_another_build() {
+    let lab = lab!("perf");
+    let app = deleted(&lab, "");
+    lab.sh("cc -O1 -DMAJOR=wrong_major -DMINOR=wrong_minor $F/split.c -o app");
+    both_routes(&lab, app.pid, "", "/app");
+}
+
+#[test]
+fn run_from_a_memfd() {
+    let lab = lab!("perf");
+    lab.sh("cc -O1 $F/split.c -o app; cc $F/launch.c -o launch");
+    let app = lab.start("./launch memfd app");
+    lab.sh("rm app");
+    both_routes(&lab, app.pid, "", "/memfd:app");
+}
+
+#[test]
+fn a_static_guest_under_gvisor() {
+    let lab = lab!("root" "perf" "runsc" "busybox");
+    lab.rootfs();
+    lab.sh("cc -O1 -static $F/split.c -o rootfs/bin/app");
+    let sandbox = lab.container(&runscs()[0], "exec /bin/app");
+    both_routes(
+        &lab,
+        sandbox.process_mapping("/bin/app"),
+        &format!("--binary-ns {}:/bin/app", sandbox.gofer()),
+        "/bin/app",
+    );
+}
+
+#[test]
+fn a_deleted_library_needs_no_flag_and_inject_needs_no_process() {
+    let lab = lab!("root" "perf");
+    lab.with_each_perf(|| {
+        lab.sh("cc -O1 -shared -fPIC -DLIBRARY $F/split.c -o libhot.so; cc $F/launch.c -o launch");
+        let app = lab.start("./launch library ./libhot.so");
+        lab.sh(&format!("rm libhot.so; perfmap-gen --pid {}", app.pid));
+        lab.record(app.pid, "");
+        drop(app);
+        lab.names("perf.data").assert_unnamed();
+        lab.injected("").assert_split().assert_in("one_quarter", "/libhot.so");
+    });
+}
+
+#[test]
+fn what_perf_gets_right_is_left_byte_for_byte() {
+    let lab = lab!("perf");
+    lab.sh("cc -O1 -static $F/split.c -o app; cc -O1 $F/split.c -o dynamic");
+    for program in ["./app", "./dynamic"] {
+        let app = lab.start(program);
+        lab.with_each_perf(|| {
+            lab.record(app.pid, "");
+            // A stray sample in a PLT stub or the vDSO is something to fix.
+            let clean = lab
+                .names("perf.data")
+                .assert_split()
+                .share_where(|name, _| name.contains("quarter") || name == "caller")
+                == 100.0;
+            lab.injected("").assert_split();
+            assert!(!clean || lab.run("cmp perf.data fixed.data").status == 0);
+        });
+    }
+}
+
+#[test]
+fn text_in_anonymous_memory_needs_only_the_map() {
+    let lab = lab!("perf");
+    for flags in ["", "-no-pie -DPADDING"] {
+        lab.sh(&format!("cc -O1 {flags} $F/split.c $F/moved.c -o app"));
+        let app = lab.start("./app");
+        lab.with_each_perf(|| {
+            lab.record(app.pid, "");
+            lab.names("perf.data").assert_unnamed();
+            lab.sh(&format!("perfmap-gen --pid {}", app.pid)).says("perf needs nothing more");
+            lab.names("perf.data").assert_split();
+            // Where a JIT owns the map, inject does it.
+            lab.sh(&format!("echo '1000 10 jitted' > {}", app.map_path()));
+            lab.injected("").assert_split().assert_in("three_quarters", "/app");
+            lab.sh(&format!("rm {}", app.map_path()));
+        });
+    }
+}
+
+#[test]
+fn node_with_large_pages() {
+    let lab = lab!("perf" "node");
+    let node = lab.start("env NATIVE_ONLY=1 node --use-largepages=on $F/jit.js");
+    lab.record(node.pid, "");
+    let moved = lab.names("perf.data").share("[unknown]") > 50.0;
+    lab.sh(&format!("perfmap-gen --pid {}", node.pid));
+    assert!(lab.names("perf.data").assert_named(95.0).share_where(|name, _| name.contains("JsonParser")) > 20.0);
+    // Debian's own build keeps V8 in a shared library, which node does not move.
+    assert!(
+        moved || lab.run("ldd $(command -v node) | grep libnode").status == 0 || node.log().contains("large pages")
+    );
+}

@@ -1,0 +1,316 @@
+//! `record`, `report` and `parity`.
+
+use crate::hidden::deleted;
+use crate::lab;
+use crate::map::as_user;
+use crate::support::{Lab, Names, runscs};
+
+/// What our own report calls the samples.
+fn ours(lab: &Lab, options: &str) -> Names {
+    let report = lab.sh(&format!("perfmap-gen report --json --sort dso,symbol {options}")).json();
+    let text = |row: &serde_json::Value, key: &str| row[key].as_str().unwrap().to_owned();
+    let rows = report["events"][0]["rows"].as_array().unwrap().iter();
+    Names(
+        rows.map(|row| ((text(row, "symbol"), text(row, "library")), row["samples"].as_u64().unwrap() as usize))
+            .collect(),
+    )
+}
+
+#[test]
+fn stock_perf_reads_our_recording_and_both_recorders_agree() {
+    let lab = lab!("perf");
+    lab.sh("cc -O1 $F/split.c -o original");
+    lab.sh("cp original app; PERF=/nowhere perfmap-gen record -e cpu-clock:u -o own.data -- sh -c 'exec 3< app; rm app; /proc/self/fd/3 1000; true'").says("0 lost");
+    let app = deleted(&lab, "");
+    lab.sh(&format!(
+        "perfmap-gen record -e cpu-clock:u,task-clock:u -c 200000 -g -o attached.data -p {} --duration 1",
+        app.pid
+    ));
+    lab.with_each_perf(|| {
+        lab.names("own.data").assert_split();
+        let (with_ours, with_perf) = (lab.names("attached.data"), lab.profile(&app, ""));
+        // Four standard errors of the difference.
+        let error = 400.0 * (0.75 * 0.25 * (2.0 / with_ours.total() as f64 + 1.0 / with_perf.total() as f64)).sqrt();
+        assert!((with_ours.assert_split().share("three_quarters") - with_perf.share("three_quarters")).abs() < error);
+    });
+    lab.run("perfmap-gen record -- sh -c 'exit 5'").exits(5);
+    lab.run("perfmap-gen record -- ./nothing").exits(1).says("cannot run ./nothing");
+    lab.sh("perfmap-gen report -i attached.data --event task-clock").prints("of event 'task-clock:u'");
+}
+
+#[test]
+fn ctrl_c_finishes_the_file_a_kill_leaves_a_readable_one_and_losses_are_counted() {
+    let lab = lab!("perf");
+    let app = deleted(&lab, "");
+    let start = |options: &str| {
+        let record =
+            lab.spawn(&format!("rm -f perf.data; exec perfmap-gen record -e cpu-clock:u {options} -p {}", app.pid));
+        lab.sh("until [ $(stat -c %s perf.data || echo 0) -gt 20000 ]; do sleep 0.05; done");
+        record
+    };
+    assert_eq!(start("").stop("INT"), 0);
+    lab.names("perf.data").assert_split();
+    assert_eq!(start("").stop("KILL"), 137);
+    lab.names("perf.data").assert_unnamed();
+    ours(&lab, "").assert_split();
+    let mut record = start("-m 1");
+    lab.sh(&format!("kill -STOP {0}; sleep 0.3; kill -CONT {0}; sleep 0.2", record.pid));
+    assert!(record.stop("INT") == 0 && record.log().contains("the kernel dropped"));
+    assert!(lab.sh("perfmap-gen report --json").json()["lost"].as_u64().unwrap() > 100);
+}
+
+#[test]
+fn an_ordinary_user_falls_back_and_a_refusal_names_the_setting() {
+    let lab = lab!("root");
+    let user = as_user(&lab, 4242, "");
+    lab.sh("cc -O1 $F/split.c -o app");
+    let paranoid: i32 =
+        std::fs::read_to_string("/proc/sys/kernel/perf_event_paranoid").unwrap().trim().parse().unwrap();
+    let record = |options: &str| {
+        lab.run(&format!("cd user4242; {} perfmap-gen record {options}", user.replace("$PWD", "$OLDPWD")))
+    };
+    if paranoid <= 2 {
+        let output = record("-- ../app 200").exits(0);
+        assert_eq!(output.stderr.contains("user space only"), paranoid == 2);
+        let event = lab.sh("perfmap-gen report --json -i user4242/perf.data").json()["events"][0]["name"].to_string();
+        assert_eq!(output.stderr.contains("cpu-clock is used"), event.contains("cpu-clock"));
+    }
+    if paranoid >= 2 {
+        record("-e cpu-clock:k -- true").exits(1).says("kernel.perf_event_paranoid").says("CAP_PERFMON");
+    }
+}
+
+#[test]
+fn a_sandbox_by_its_sentry_and_a_container_by_its_id() {
+    let lab = lab!("root" "perf" "runsc" "runc" "busybox");
+    lab.rootfs();
+    lab.sh("cc -O1 $F/split.c -o rootfs/bin/app");
+    for runtime in runscs().into_iter().chain(["runc".into()]) {
+        let container = lab.container(&runtime, "exec /bin/app");
+        let target = if runtime == "runc" {
+            format!("--container {:.8} --runtime-root state", container.id)
+        } else {
+            format!("-p {}", container.sentry())
+        };
+        lab.sh(&format!("perfmap-gen record -e cpu-clock:u {target} --duration 500ms"));
+        drop(container);
+        lab.names("perf.data").assert_named(99.0).assert_split_of("three_quarters", "one_quarter", 90.0);
+        ours(&lab, "").assert_named(99.0).assert_split_of("three_quarters", "one_quarter", 90.0);
+    }
+}
+
+#[test]
+fn stacks_by_frame_pointers_and_by_dwarf_with_inlined_calls_and_lines() {
+    let lab = lab!("perf" "g++");
+    let folded = |options: &str| lab.sh(&format!("perfmap-gen report --format folded {options}"));
+    lab.sh("cc -O0 -fno-omit-frame-pointer $F/split.c -o app; perfmap-gen record -g -e cpu-clock:u -- ./app 300");
+    folded("").prints(";main;caller;three_quarters ");
+    let rows = lab.sh("perfmap-gen report --json --sort symbol").json();
+    let caller =
+        rows["events"][0]["rows"].as_array().unwrap().iter().find(|row| row["symbol"] == "caller").unwrap().clone();
+    assert!(
+        caller["children_percent"].as_f64().unwrap() > 95.0 && caller["self_percent"].as_f64().unwrap() < 2.0,
+        "{caller}"
+    );
+    lab.sh("perfmap-gen report --format tree").prints("        caller\n").prints("          three_quarters\n");
+    assert!(
+        !lab.sh("perfmap-gen report --no-children --symbols one_quarter --comms app --dsos app")
+            .prints("one_quarter")
+            .stdout
+            .contains("three_")
+    );
+
+    lab.sh("g++ -O1 -g -fomit-frame-pointer $F/split.cpp -o app");
+    for recorder in ["perfmap-gen record -e cpu-clock:u", "$PERF record $SAMPLING -z"] {
+        lab.sh(&format!("{recorder} -F 999 --call-graph dwarf -o perf.data -- ./app 400"));
+        folded("").prints("app;_start;__libc_start_main;").prints(";main;engine::Solver<long>::major ");
+        folded("--inline").prints(";main;engine::Solver<long>::major;inlined_step ");
+        folded("--inline --lines")
+            .prints(";main (split.cpp:17);engine::Solver<long>::major (split.cpp:8);inlined_step (split.cpp:5) ");
+    }
+    lab.sh("cp app copy; perfmap-gen record -e cpu-clock:u -F 499 --call-graph dwarf -o own.data -- sh -c 'exec 3< copy; rm copy; /proc/self/fd/3 300'");
+    for perf in crate::support::perfs() {
+        lab.sh(&format!("{perf} script --no-inline -F ip,sym -i own.data")).prints(" main\n");
+    }
+}
+
+/// A recording from an Arm machine, made by hand: `leaf` has no frame, and `middle` has no frame pointer.
+#[test]
+fn an_aarch64_stack_is_unwound() {
+    let lab = lab!("clang" "ld.lld" "llvm-nm");
+    lab.write("arm.s", ".irp name, leaf, middle, top\n.globl \\name\n.type \\name, %function\n.endr
+        leaf: .cfi_startproc; nop; ret; .cfi_endproc; .size leaf, . - leaf
+        middle: .cfi_startproc; sub sp, sp, 48; .cfi_def_cfa_offset 48; str x30, [sp, 32]; .cfi_offset x30, -16; bl leaf; ret; .cfi_endproc; .size middle, . - middle
+        top: .cfi_startproc; .cfi_undefined x30; bl middle; ret; .cfi_endproc; .size top, . - top");
+    lab.sh(&format!("clang --target=aarch64-linux-gnu -nostdlib -static -fuse-ld=lld -Wl,-e,top,--eh-frame-hdr,--build-id=0x{} arm.s -o arm", "11".repeat(20)));
+    let address = |symbol: &str| {
+        u64::from_str_radix(&lab.sh(&format!("llvm-nm arm | grep ' {symbol}$' | cut -c1-16 | tr -d '\\n'")).stdout, 16)
+            .unwrap()
+    };
+    let words = |values: &[u64]| values.iter().flat_map(|value| value.to_le_bytes()).collect::<Vec<_>>();
+    let record = |kind: u64, misc: u64, body: Vec<u8>| {
+        [words(&[kind | misc << 32 | (8 + body.len() as u64) << 48]), body].concat()
+    };
+    let (leaf, registers, fields) = (address("leaf"), 0xf << 29, 1 | 2 | 1 << 5 | 1 << 12 | 1 << 13);
+    let recording = [
+        [&b"PERFILE2"[..], &words(&[16])].concat(),
+        record(64, 0, words(&[1 | 96 << 32, 0, 1, fields, 0, 0, 0, 0, 0, 0, registers, 64])),
+        record(80, 0, [&words(&[6])[..], &12u32.to_le_bytes(), b"aarch64\0\0\0\0\0"].concat()),
+        record(
+            10,
+            2 | 1 << 14,
+            [
+                &words(&[7 | 7 << 32, leaf & !0xffff, 0x1000, 0])[..],
+                &[20, 0, 0, 0],
+                &[0x11; 20],
+                &words(&[5]),
+                b"/arm\0\0\0\0",
+            ]
+            .concat(),
+        ),
+        record(
+            9,
+            2,
+            words(&[
+                leaf,
+                7 | 7 << 32,
+                0,
+                2,
+                0x9000,
+                address("middle") + 12,
+                0x8000,
+                leaf,
+                64,
+                0,
+                0,
+                0,
+                0,
+                address("top") + 4,
+                0,
+                0,
+                0,
+                64,
+            ]),
+        ),
+    ];
+    lab.write("perf.data", recording.concat());
+    lab.sh("perfmap-gen report --format folded --binary arm").prints(";top;middle;leaf 1\n");
+}
+
+#[test]
+fn hostile_names_stay_text_in_every_format() {
+    let lab = lab!("go" "chromium");
+    let name = "<script>document.title='pwned'</script>;a\nb\x1b[31m&\"c 12";
+    let shown = name.replace('\n', "\\x0a").replace('\x1b', "\\x1b");
+    lab.write("name", name);
+    lab.sh("cc -O1 $F/split.c -o app; objcopy --redefine-sym three_quarters=placeholder_$(printf %040d 0) app");
+    let mut bytes = std::fs::read(lab.path("app")).unwrap();
+    let at = bytes.windows(12).position(|window| window == b"placeholder_").unwrap();
+    bytes[at..at + 52].copy_from_slice(format!("{name:\0<52}").as_bytes());
+    lab.write("app", bytes);
+    lab.sh("perfmap-gen record -g -e cpu-clock:u -- ./app 300");
+    for format in ["table", "tree"] {
+        lab.sh(&format!("perfmap-gen report --format {format}")).prints(&shown);
+    }
+    ours(&lab, "").assert_share(&shown, 60.0);
+    let folded = shown.replace(';', ":").replace("c 12", "c_12");
+    lab.sh("perfmap-gen report --format folded").prints(&format!(";{folded} "));
+    assert!(lab.map("--binary app --base 0").iter().any(|(.., name)| *name == shown));
+    lab.sh("perfmap-gen report --format pprof -o cpu.pb.gz; go tool pprof -top cpu.pb.gz")
+        .prints("Type: cpu")
+        .prints(&shown)
+        .prints("one_quarter");
+
+    let sandbox = "$([ $(id -u) != 0 ] || echo --no-sandbox)";
+    let page = lab.sh(&format!("perfmap-gen report --format flamegraph -o flame.svg
+        chromium --headless {sandbox} --disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update \
+        --disable-sync --user-data-dir=$PWD/browser --virtual-time-budget=2000 --dump-dom file://$PWD/flame.svg"));
+    let page = page.prints("&lt;script&gt;document.title").prints("<title>one_quarter (").stdout;
+    assert!(!page.contains("parsererror") && !page.contains(">pwned<") && page.matches("<script").count() == 1);
+    lab.sh("for i in 1 2 3; do perfmap-gen report --format json | true; done 2>&1 | cmp - /dev/null");
+}
+
+#[test]
+fn kernel_frames_are_right_or_unknown() {
+    let lab = lab!("root" "perf");
+    lab.sh("$PERF record -q --no-bpf-event -e cpu-clock -o perf.data -- dd if=/dev/urandom of=/dev/null bs=64k count=1500 2> /dev/null; cat /proc/kallsyms > kallsyms");
+    let right = ours(&lab, "");
+    assert!(right.assert_named(99.0).share_where(|_, library| library == "[kernel.kallsyms]") > 80.0);
+    let text = lab.read("kallsyms");
+    let moved = |by: &dyn Fn(u64, &str) -> u64, end: &str| {
+        let lines = text.lines().map(|line| line.split_once(' ').unwrap());
+        lines
+            .map(|(addr, rest)| format!("{:016X}\t{rest}{end}", by(u64::from_str_radix(addr, 16).unwrap(), rest)))
+            .collect::<String>()
+    };
+    // Another boot of the same kernel, in a file that has been through Windows.
+    lab.write("shifted", format!("\u{feff}{}", moved(&|addr, _| addr.wrapping_sub(0x60_0000), "\r\n\r\n").trim_end()));
+    assert_eq!(ours(&lab, "--kallsyms shifted"), right);
+    let unknown = |options: &str, cause: &str| {
+        lab.sh(&format!("perfmap-gen report {options}")).says(cause).prints(cause);
+        ours(&lab, options).assert_share("[unknown]", 80.0);
+    };
+    lab.write("zeroed", moved(&|_, _| 0, "\n"));
+    unknown("--kallsyms zeroed", "kptr_restrict");
+    lab.write(
+        "other",
+        moved(&|addr, rest| if rest.ends_with("_text") { addr } else { addr.wrapping_add(0x340) }, "\n"),
+    );
+    unknown("--kallsyms other", "another build");
+    lab.sh("cc $F/split.c -o vmlinux");
+    unknown("--vmlinux vmlinux", "another build");
+
+    // The same recording, as if KASLR had put the kernel elsewhere at that boot.
+    let base = u64::from_str_radix(&text.lines().find(|line| line.ends_with(" _text")).unwrap()[..16], 16).unwrap();
+    let mut bytes = std::fs::read(lab.path("perf.data")).unwrap();
+    for word in bytes.chunks_exact_mut(8) {
+        let value = u64::from_le_bytes(word.try_into().unwrap());
+        word.copy_from_slice(
+            &(value + if (base..base + (1 << 27)).contains(&value) { 0x20_0000 } else { 0 }).to_le_bytes(),
+        );
+    }
+    lab.write("rebooted.data", bytes);
+    lab.sh("rm -r home");
+    unknown("-i rebooted.data", "KASLR");
+    let in_kernel =
+        |names: Names| Names(names.0.into_iter().filter(|((_, library), _)| library == "[kernel.kallsyms]").collect());
+    assert_eq!(in_kernel(ours(&lab, "-i rebooted.data --kallsyms kallsyms")), in_kernel(right));
+}
+
+#[test]
+fn parity_on_real_programs_plain_and_hidden() {
+    let lab = lab!("root" "perf" "g++" "rustc" "go" "node");
+    lab.sh("cc -O1 $F/split.c -o c; g++ -O1 $F/split.cpp -o cpp; rustc -O $F/split.rs -o rust; go build -o golang $F/split.go; cp $(command -v node) js");
+    let programs = ["c", "cpp", "rust", "golang", "js --perf-basic-prof $F/jit.js"];
+    for hidden in [false, true] {
+        lab.sh("mkdir -p run; cp c cpp rust golang js run");
+        let running = programs.map(|program| lab.start(&format!("run/{program}")));
+        lab.sh(if hidden { "rm -r run" } else { "true" });
+        let pids = running.each_ref().map(|program| program.pid.to_string()).join(",");
+        lab.with_each_perf(|| {
+            lab.sh(&format!("$PERF record -q --no-bpf-event -e cpu-clock -o perf.data -p {pids} -- sleep 1; perfmap-gen inject -o fixed.data"));
+            let parity = |file: &str| lab.sh(&format!("perfmap-gen parity --json -i {file}")).json();
+            let (before, after) = (parity("perf.data"), parity("fixed.data"));
+            let share = |result: &serde_json::Value, kind: &str| result["counts"][kind].as_f64().unwrap() / result["samples"].as_f64().unwrap();
+            assert!(share(&before, if hidden { "only_ours" } else { "same" }) > 0.6, "{before:#}");
+            assert!(share(&after, "same") + share(&after, "alias") > 0.98 && share(&after, "not_shown") == 0.0, "{after:#}");
+        });
+    }
+}
+
+#[test]
+fn parity_fails_on_a_shifted_map() {
+    let lab = lab!("perf");
+    let app = deleted(&lab, "");
+    lab.record(app.pid, "");
+    lab.sh("perfmap-gen inject --mode map --in-place; perfmap-gen parity").prints("    0   0.00%  in conflict");
+    let map = crate::support::parse_map(&std::fs::read_to_string(app.map_path()).unwrap());
+    let shift = map.iter().find(|(.., name)| name == "three_quarters").unwrap().1;
+    std::fs::write(
+        app.map_path(),
+        map.iter().map(|(start, size, name)| format!("{:x} {size:x} {name}\n", start - shift)).collect::<String>(),
+    )
+    .unwrap();
+    lab.run("perfmap-gen parity").exits(3).prints("we have three_quarters, perf has one_quarter");
+    lab.sh("perfmap-gen parity --threshold 100%");
+}

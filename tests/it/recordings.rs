@@ -1,0 +1,240 @@
+//! `inject` takes any recording, and changes nothing but mappings.
+
+use crate::hidden::deleted;
+use crate::lab;
+use crate::support::{Lab, Names, skip};
+use linux_perf_data::{PerfFileReader, PerfFileRecord};
+use std::collections::BTreeMap;
+
+/// Every record that is not about a mapping, and every feature, by an independent reader.
+fn all_but_mappings(lab: &Lab, name: &str) -> Vec<Vec<u8>> {
+    let PerfFileReader { mut perf_file, mut record_iter } =
+        PerfFileReader::parse_file(std::fs::File::open(lab.path(name)).unwrap()).unwrap();
+    let mut all: Vec<_> = perf_file
+        .features()
+        .iter()
+        .map(|feature| perf_file.feature_section_data(feature).unwrap_or_default().to_vec())
+        .collect();
+    while let Some(record) = record_iter.next_record(&mut perf_file).unwrap() {
+        match record {
+            PerfFileRecord::EventRecord(record) if matches!(record.record_type.0, 1 | 10) => {}
+            PerfFileRecord::EventRecord(record) => all.push(record.data.as_slice().to_vec()),
+            PerfFileRecord::UserRecord(record) => all.push(record.data.as_slice().to_vec()),
+        }
+    }
+    all
+}
+
+#[test]
+fn each_way_of_recording() {
+    let lab = lab!("root" "perf");
+    let app = deleted(&lab, "");
+    lab.with_each_perf(|| {
+        for options in ["-g", "-z", "--threads", "--threads -z", "--buildid-mmap", "--namespaces -d", "-k monotonic", "-e '{task-clock,page-faults}:u'", "--no-timestamp"] {
+            println!("{options}");
+            lab.sh(&format!("rm -rf *.data; $PERF record $SAMPLING {options} -o perf.data -p {} -- sleep 0.2; cp -r perf.data original.data", app.pid));
+            let before = lab.names("perf.data");
+            before.assert_unnamed();
+            assert_eq!(lab.injected("").assert_split().total(), before.total());
+            lab.sh("diff -r perf.data original.data; perfmap-gen inject --in-place; diff -r perf.data fixed.data");
+            lab.sh("perfmap-gen inject --in-place; diff -r perf.data fixed.data").says("nothing to rewrite");
+            if !options.contains("-z") && !options.contains("--threads") {
+                assert!(all_but_mappings(&lab, "original.data") == all_but_mappings(&lab, "fixed.data"));
+            }
+            assert_eq!(lab.sh("perfmap-gen report --json -i original.data").json()["samples"], before.total());
+        }
+    });
+}
+
+#[test]
+fn pipe_mode_streams_and_carries_tracepoints() {
+    let lab = lab!("root" "perf");
+    let app = deleted(&lab, "");
+    lab.write("tracefs", "mount -t tracefs none /sys/kernel/tracing 2> /dev/null; exec \"$@\"");
+    lab.with_each_perf(|| {
+        for options in ["", "-z", "-e sched:sched_stat_runtime"] {
+            let record = format!("unshare --mount sh tracefs $PERF record $SAMPLING {options} -p {}", app.pid);
+            lab.sh(&format!("{record} -o - -- sleep 0.3 | tee piped | perfmap-gen inject -i - -o - | cat > streamed"));
+            lab.sh(&format!("perfmap-gen inject -i piped -o stored; {record} -o perf.data -- sleep 0.3; perfmap-gen inject --in-place"));
+            for input in ["- < streamed", "- < stored", "perf.data"] {
+                let script = lab.sh(&format!("$PERF script -F event,ip,sym,dso -i {input}")).stdout;
+                let (clock, traced): (Vec<_>, Vec<_>) = script.lines().partition(|line| line.contains("cpu-clock"));
+                Names::parse(&clock.iter().map(|line| line.split_once(":u:").unwrap().1).collect::<Vec<_>>().join("\n")).assert_split();
+                assert_eq!(traced.is_empty(), !options.contains("sched"), "{options} {input}");
+            }
+            lab.sh("cat streamed | perfmap-gen inject -i - -o - | cmp - streamed");
+        }
+    });
+}
+
+#[test]
+fn an_unfinished_file_is_recovered_but_never_replaced_while_perf_writes_it() {
+    let lab = lab!("perf");
+    let app = deleted(&lab, "");
+    lab.with_each_perf(|| {
+        let mut perf = lab.start_recording(&format!("-m 2 -p {}", app.pid));
+        lab.sh("until [ $(stat -c %s perf.data) -gt 60000 ]; do sleep 0.05; done");
+        lab.run("perfmap-gen inject --in-place").exits(1).says("is still being written");
+        perf.signal("KILL", true);
+        perf.wait();
+        lab.sh("truncate -s -13 perf.data; until perfmap-gen inject --in-place; do sleep 0.1; done")
+            .says("is unfinished");
+        lab.names("perf.data").assert_split();
+    });
+}
+
+#[test]
+fn hundreds_of_processes_system_wide() {
+    let lab = lab!("root" "perf");
+    lab.sh("cc -O1 $F/split.c -o app");
+    lab.write(
+        "run",
+        "set -e; mount -t tmpfs none /tmp; cp app idle; cp app busy
+        for i in $(seq 300); do ./idle > /dev/null & kill -STOP $!; done; ./busy > out & sleep 0.3; rm idle busy
+        $PERF record $SAMPLING -a -o perf.data -- sleep 0.5; perfmap-gen inject -o fixed.data",
+    );
+    lab.with_each_perf(|| {
+        lab.sh("unshare --fork --pid --mount-proc --kill-child bash run");
+        Names::parse(&lab.sh("$PERF script -G -F ip,sym,dso --comms busy -i fixed.data").stdout).assert_split();
+    });
+}
+
+#[test]
+fn a_recording_from_elsewhere_takes_nothing_from_a_live_pid() {
+    let lab = lab!("root" "perf");
+    let app = deleted(&lab, "");
+    lab.sh(&format!(
+        "unshare --uts sh -c \"hostname elsewhere; $PERF record $SAMPLING -o perf.data -p {} -- sleep 0.2\"",
+        app.pid
+    ));
+    lab.sh("perfmap-gen inject -o fixed.data; cmp perf.data fixed.data").says("another machine or boot");
+    lab.record(app.pid, "");
+    lab.sh("touch -d 2001-01-01 perf.data; perfmap-gen inject -o fixed.data; cmp perf.data fixed.data")
+        .says("another machine or boot");
+}
+
+#[test]
+fn layouts_that_cannot_be_rewritten_are_refused_by_name() {
+    let lab = lab!();
+    for (magic, name) in
+        [("2ELIFREP", "big-endian"), ("PERFFILE", "PERFFILE layout"), ("PERFILE2", "header of 0 bytes")]
+    {
+        lab.write("perf.data", [magic.as_bytes(), &[0; 200]].concat());
+        lab.run("perfmap-gen inject -o out").exits(1).says(name);
+    }
+}
+
+#[test]
+fn annotate_lines_and_dwarf_stacks_work_while_it_runs_and_after() {
+    let lab = lab!("root" "perf" "objdump");
+    lab.with_each_perf(|| {
+        lab.sh("cc -O1 -g $F/split.c -o app; objcopy --only-keep-debug app app.debug; cp app visible");
+        let has_lines = |input: &str| {
+            lab.run(&format!("timeout 60 $PERF report --stdio -g none --no-children --sort srcline -i {input}"))
+                .stdout
+                .contains("split.c:")
+        };
+        lab.sh("$PERF record -N $SAMPLING -o visible.data -- ./visible 100");
+        let manages_lines = has_lines("visible.data");
+        for hide in ["rm app", "cc -O2 -g -DMAJOR=wrong_a -DMINOR=wrong_b $F/split.c -o new; mv new app"] {
+            lab.sh("cp visible app; strip app");
+            let app = lab.start("env EMPTY_NAMESPACE=1 ./app");
+            lab.sh(&format!("{hide}; perfmap-gen --pid {} --debug-dir .", app.pid));
+            lab.record(app.pid, "-F 499 --call-graph dwarf,2048");
+            lab.injected("").assert_split();
+            let check = || {
+                lab.sh("$PERF annotate --stdio -i fixed.data three_quarters").prints("imul");
+                let stacks = lab.sh("$PERF script --no-inline -F ip,sym -i fixed.data").stdout;
+                let count = |name: &str| stacks.matches(name).count();
+                assert!(
+                    count(" caller\n") >= count("quarter") && count(" main\n") >= count("quarter"),
+                    "{stacks:.900}"
+                );
+                assert!(!manages_lines || has_lines("fixed.data"));
+            };
+            check();
+            drop(app);
+            check();
+        }
+    });
+}
+
+#[test]
+fn a_container_s_jit_map_works_beside_native_symbols_and_after_exit() {
+    let lab = lab!("root" "perf" "node");
+    lab.with_each_perf(|| {
+        let node = lab.start(
+            "unshare --fork --pid --mount-proc sh -c 'mount -t tmpfs none /tmp; exec node --perf-basic-prof $F/jit.js'",
+        );
+        let pid = node.family()[0];
+        lab.sh(&format!("perfmap-gen perf record $SAMPLING -o perf.data -p {pid} -- sleep 0.5"));
+        let check = || {
+            let names = lab.names("perf.data");
+            assert!(
+                names.share_where(|name, _| name.contains("hotScript")) > 5.0
+                    && names.share_where(|name, _| name.contains("JsonParser")) > 5.0,
+                "{names:#?}"
+            );
+        };
+        check();
+        drop(node);
+        check();
+    });
+}
+
+#[test]
+fn the_public_recordings() {
+    let lab = lab!("perf");
+    let Some(folder) = std::env::var("TEST_RECORDINGS").ok() else {
+        return skip("TEST_RECORDINGS does not name a folder of public recordings");
+    };
+    let table = std::fs::read_to_string(format!("{folder}/samples.tsv")).unwrap();
+    let counts: BTreeMap<_, _> = table.lines().skip(1).map(|line| line.split_once('\t').unwrap()).collect();
+    for (name, samples) in counts {
+        println!("{name}");
+        lab.sh(&format!("cp {folder}/{name} in; perfmap-gen inject -i in -o out; cmp in out; cat in | perfmap-gen inject -i - -o - | cmp - in"));
+        let expected = samples.parse().unwrap_or_else(|_| {
+            let PerfFileReader { mut perf_file, mut record_iter } =
+                PerfFileReader::parse_pipe(std::fs::File::open(lab.path("in")).unwrap()).unwrap();
+            let records = std::iter::from_fn(|| {
+                record_iter
+                    .next_record(&mut perf_file)
+                    .ok()?
+                    .map(|record| matches!(record, PerfFileRecord::EventRecord(record) if record.record_type.0 == 9))
+            });
+            records.filter(|&is_sample| is_sample).count()
+        });
+        assert_eq!(lab.sh("perfmap-gen report --json -i in").json()["samples"], expected);
+        force_a_rewrite(&lab, expected, samples != "-");
+    }
+}
+
+/// Offers a made-up file for a mapping that has samples, so that records grow, and has perf read the result.
+fn force_a_rewrite(lab: &Lab, samples: usize, perf_reads_it: bool) {
+    let rows = lab.sh("perfmap-gen explain --json -i in").json();
+    let mut rows = rows["binaries"].as_array().unwrap().iter();
+    let id = |row: &serde_json::Value| {
+        Some((
+            row["path"].as_str()?.to_owned(),
+            row["tried"][0]["result"].as_str()?.strip_prefix("build ID ")?.to_owned(),
+        ))
+    };
+    let Some((path, id)) = rows.find_map(id) else { return };
+    lab.write(
+        "all.s",
+        ".globl stand_in; .type stand_in, @function; stand_in: .fill 0x1000000, 1, 0x90; .size stand_in, . - stand_in",
+    );
+    lab.sh(&format!("rm -rf symfs; cc -shared -nostdlib -Wl,-z,noseparate-code,--build-id=0x{id} all.s -o all.so; install -D all.so 'symfs{path}'"));
+    lab.sh("perfmap-gen inject -i in -o out --symfs symfs").says("rewrote");
+    assert_eq!(lab.sh("perfmap-gen report --json -i out").json()["samples"], samples);
+    println!("  rewritten");
+    if perf_reads_it {
+        let others = |file: &str| {
+            lab.sh(&format!("$PERF report --stats -i {file} | grep ' events: ' | grep -vE 'MMAP|TOTAL|COMPRESSED' | awk '{{ print $1, $3 }}'")).stdout
+        };
+        assert_eq!(others("in"), others("out"));
+        // A hardware trace is found through an index of offsets.
+        let trace = |file: &str| lab.run(&format!("$PERF report -D -i {file} | grep -c 'PSB$'")).stdout;
+        assert_eq!(trace("in"), trace("out"));
+    }
+}

@@ -1,0 +1,273 @@
+//! Sidecar and cron: names that outlive the process.
+
+use crate::hidden::deleted;
+use crate::lab;
+use crate::map::as_user;
+use crate::support::{Lab, Names, Running, runscs, wait_until};
+
+fn watch(lab: &Lab, options: &str) -> Running {
+    let mut watch = lab.spawn(&format!("exec perfmap-gen watch -v --interval 100ms {options}"));
+    watch.wait_for("watching", 1);
+    watch
+}
+
+#[test]
+fn names_are_right_after_the_container_is_gone() {
+    let lab = lab!("root" "perf" "runc" "runsc" "busybox");
+    for runtime in ["runc".into()].into_iter().chain(runscs()) {
+        println!("under {runtime}");
+        lab.rootfs();
+        lab.sh("cc -O1 $F/split.c -o rootfs/bin/app");
+        let mut container = lab.container(&runtime, "echo ready; read go; /bin/app 800; echo over; read go");
+        let mut watch = watch(&lab, &format!("--container {:.12} --runtime-root state", container.id));
+        let pids = lab.sh(&format!("perfmap-gen --json --no-save --container {:.12} --runtime-root state | tr -d ' \\n' | grep -oP 'perf_pids\":.\\K[0-9,]+'", container.id)).stdout;
+        let mut perf = lab.start_recording(&format!("-p {}", pids.trim()));
+        container.process.send_line();
+        container.process.wait_for("over", 1);
+        let id = container.id.clone();
+        drop(container);
+        lab.sh("rm -r rootfs");
+        perf.stop("INT");
+        assert_eq!(watch.stop("TERM"), 0);
+        assert!(lab.names("perf.data").share("[unknown]") > 90.0);
+        lab.injected("").assert_split_of("three_quarters", "one_quarter", 90.0).assert_in("three_quarters", "/bin/app");
+        lab.sh(&format!("perfmap-gen report --sort container,symbol --container {id:.12}"))
+            .prints(&format!("{id:.12}  [.] three_quarters"));
+    }
+}
+
+#[test]
+fn jobs_of_50_ms_with_deleted_binaries() {
+    let lab = lab!("perf");
+    lab.sh("cc -O1 $F/split.c -o app");
+    // Each has content of its own, so that none can borrow another's snapshot.
+    lab.write("jobs", "echo ready; read go
+        for i in $(seq 200); do sed s/three_quarters/job_$((1000000000 + i))/ app > job; chmod +x job; exec 3< job; rm job; /proc/self/fd/3 50 > /dev/null; done");
+    let mut jobs = lab.start("bash jobs");
+    let (mut watch, mut perf) =
+        (watch(&lab, &format!("--pid {} --no-map", jobs.pid)), lab.start_recording(&format!("-p {}", jobs.pid)));
+    jobs.send_line();
+    assert_eq!((jobs.wait(), watch.wait()), (0, 0));
+    perf.stop("INT");
+    let named = |names: Names| names.0.keys().filter(|(name, _)| name.starts_with("job_")).count();
+    assert_eq!(named(lab.names("perf.data")), 0);
+    let jobs = named(lab.injected(""));
+    println!("{jobs} of 200 jobs are named");
+    assert!(jobs >= 190, "{jobs} of 200 jobs are named");
+}
+
+#[test]
+fn dlopen_and_dlclose_are_followed_by_events_and_by_polling() {
+    let lab = lab!("root" "perf");
+    // With the /proc of another pid namespace, the kernel's pids are of no use.
+    for sidecar in ["", "unshare --fork --pid --kill-child=TERM"] {
+        lab.sh("rm -rf home; cc $F/launch.c -o launch; cc -O1 -shared -fPIC -DLIBRARY $F/split.c -o a.so
+            cc -O1 -shared -fPIC -DLIBRARY -DMAJOR=other_major -DMINOR=other_minor $F/split.c -o b.so");
+        let mut app = lab.start("./launch library ./a.so ./b.so");
+        let mut watch = lab.spawn(&format!(
+            "exec {sidecar} perfmap-gen watch -v --json --proc /proc --interval 50ms --pid {} --metrics-file metrics",
+            app.pid
+        ));
+        watch.wait_for("saved pid", 1);
+        let mut perf = lab.start_recording(&format!("-p {}", app.pid));
+        lab.sh("sleep 0.3");
+        app.send_line();
+        watch.wait_for("saved pid", 2);
+        lab.sh("sleep 0.3; rm a.so b.so");
+        perf.stop("INT");
+        app.send_line();
+        assert_eq!((app.wait(), watch.wait()), (0, 0));
+        lab.injected("").assert_named(99.0).assert_split_of("three_quarters", "one_quarter", 15.0).assert_split_of(
+            "other_major",
+            "other_minor",
+            15.0,
+        );
+        assert!(
+            watch
+                .log()
+                .lines()
+                .all(|line| serde_json::from_str::<serde_json::Value>(line).unwrap()["level"].is_string())
+        );
+        assert_eq!(watch.log().contains("polling every"), !sidecar.is_empty());
+        assert!(
+            lab.read("metrics").contains("# TYPE perfmap_gen_snapshots_total counter\nperfmap_gen_snapshots_total ")
+        );
+    }
+}
+
+/// A cgroup of our own in each kind of hierarchy that is mounted.
+struct Cgroups<'a>(&'a Lab, Vec<String>);
+
+impl<'a> Cgroups<'a> {
+    fn new(lab: &'a Lab) -> Self {
+        let mounts = lab
+            .sh("findmnt -nro TARGET -t cgroup2 | head -1; findmnt -nro TARGET -t cgroup | grep pids || true")
+            .stdout;
+        let folders = mounts.lines().map(|mount| format!("{mount}/perfmap-gen-test-{}", std::process::id()));
+        Self(lab, folders.inspect(|folder| _ = lab.sh(&format!("mkdir -p {folder}/below"))).collect())
+    }
+}
+
+impl Drop for Cgroups<'_> {
+    fn drop(&mut self) {
+        self.1.iter().for_each(|folder| _ = self.0.run(&format!("rmdir {folder}/below {folder}")));
+    }
+}
+
+#[test]
+fn a_cgroup_is_watched_and_recorded() {
+    let lab = lab!("root" "perf");
+    lab.sh("cc -O1 $F/split.c -o app; cp app outsider");
+    for folder in &Cgroups::new(&lab).1 {
+        let mut watch = watch(&lab, &format!("--cgroup {folder}"));
+        let (app, outsider) =
+            (lab.start(&format!("sh -c 'echo $$ > {folder}/below/cgroup.procs; exec ./app'")), lab.start("./outsider"));
+        watch.wait_for(&format!("saved pid {} (app)", app.pid), 1);
+        wait_until("it has a map", || std::path::Path::new(&app.map_path()).exists());
+        assert!(watch.stop("TERM") == 0 && !watch.log().contains("outsider"));
+        let report = lab
+            .sh(&format!(
+                "perfmap-gen record -e cpu-clock:u --cgroup {folder} --duration 0.3; perfmap-gen report --sort pid"
+            ))
+            .stdout;
+        assert!(
+            report.contains(&format!(" {}\n", app.pid)) && !report.contains(&format!(" {}\n", outsider.pid)),
+            "{report}"
+        );
+    }
+}
+
+#[test]
+fn all_and_name_in_a_pid_namespace_of_our_own() {
+    let lab = lab!("root" "perf");
+    lab.write(
+        "run",
+        "set -e; mount -t tmpfs none /tmp; cc -O1 $F/split.c -o wanted; cp wanted other
+        perfmap-gen watch -v $1 2> log & until grep -q watching log; do sleep 0.05; done
+        ./wanted 100; ./other 100; kill $!; wait $!
+        ./wanted > out & sleep 0.1; rm wanted; perfmap-gen $1; grep -c one_quarter /tmp/perf-$!.map
+        perfmap-gen record -e cpu-clock:u $1 --duration 0.3",
+    );
+    for (selector, has_other) in [("--all", true), ("--name=^want", false)] {
+        lab.sh(&format!("unshare --fork --pid --mount-proc --kill-child bash run {selector}"));
+        assert_eq!((lab.read("log").contains("(wanted)"), lab.read("log").contains("(other)")), (true, has_other));
+        Names::parse(&lab.sh("$PERF script -F ip,sym,dso --comms wanted").stdout).assert_split();
+    }
+}
+
+#[test]
+fn switched_files_are_fixed_as_they_are_finished() {
+    let lab = lab!("perf");
+    let app = deleted(&lab, "");
+    lab.sh("mkdir out");
+    let mut watch = watch(&lab, &format!("--pid {} --inject-dir out", app.pid));
+    let mut perf =
+        lab.spawn(&format!("exec $PERF record $SAMPLING --switch-output=1s -o out/perf.data -p {}", app.pid));
+    watch.wait_for("rewrote", 2);
+    perf.stop("INT");
+    assert_eq!(watch.stop("TERM"), 0);
+    lab.sh("ls out/perf.data.* | head -2").stdout.lines().for_each(|file| _ = lab.names(file).assert_split());
+}
+
+#[test]
+fn cron_runs_are_silent_rewrite_nothing_and_may_overlap() {
+    let lab = lab!();
+    let app = deleted(&lab, "");
+    let once = format!("perfmap-gen watch --once -q --pid {}", app.pid);
+    let output = lab
+        .sh(&format!("for i in $(seq 20); do {once} & pids+=($!); done; for pid in ${{pids[@]}}; do wait $pid; done"));
+    assert_eq!(output.stdout + &output.stderr, "");
+    let state = format!("find home {} -type f -printf '%p %i %T@\\n' | sort", app.map_path());
+    assert_eq!(lab.sh(&state).stdout, lab.sh(&format!("{once}; {state}")).stdout);
+    lab.sh(&format!("grep ' three_quarters$' {}", app.map_path()));
+}
+
+#[test]
+fn the_capability_table_row_by_row() {
+    let lab = lab!("root");
+    lab.sh("cc $F/launch.c -o launch; cc -O1 -shared -fPIC -DLIBRARY $F/split.c -o good.so; cp good.so held.so; cp good.so gone.so; cp launch exe");
+    let owner = as_user(&lab, 4242, "");
+    let app = lab.start(&format!("{owner} LD_PRELOAD='./held.so ./gone.so' ./exe library ./good.so 7< held.so"));
+    lab.sh("rm exe held.so gone.so");
+    let places = |uid, capabilities| {
+        let report = lab
+            .sh(&format!("{} perfmap-gen explain --json --pid {}", as_user(&lab, uid, capabilities), app.pid))
+            .json();
+        let row = |name: &str| {
+            report["processes"][0]["binaries"]
+                .as_array()
+                .unwrap()
+                .iter()
+                .find(|row| row["path"].as_str().unwrap().ends_with(name))
+                .unwrap()
+                .clone()
+        };
+        let missing = serde_json::to_string(&row("/gone.so")).unwrap();
+        assert!(missing.contains("CAP_CHECKPOINT_RESTORE") || missing.contains("\"map_files\""), "{missing}");
+        ["/exe", "/good.so", "/held.so", "/gone.so"]
+            .map(|name| row(name)["found_in"].as_str().unwrap_or("-").split(" of pid").next().unwrap().to_owned())
+    };
+    lab.run(&format!("{} perfmap-gen --pid {}", as_user(&lab, 4243, ""), app.pid)).exits(1).says("CAP_SYS_PTRACE");
+    assert_eq!(places(4242, ""), ["exe", "its own root", "descriptor 7", "-"]);
+    assert_eq!(places(4243, "+perfmon"), ["-", "the host", "-", "-"]);
+    assert_eq!(places(4243, "+sys_ptrace"), ["exe", "its own root", "-", "-"]);
+    assert_eq!(places(4243, "+sys_ptrace,+dac_read_search"), ["exe", "its own root", "descriptor 7", "-"]);
+    assert_eq!(places(4243, "+sys_ptrace,+dac_read_search,+checkpoint_restore"), ["map_files"; 4]);
+    assert_eq!(places(4243, "+sys_ptrace,+dac_read_search,+sys_admin"), ["map_files"; 4]);
+}
+
+#[test]
+fn hostile_files_at_a_binary_s_path_cost_nothing() {
+    let lab = lab!("root");
+    let user = as_user(&lab, 4242, "");
+    lab.sh("cc -O1 $F/split.c -o app; cc -O1 -shared -fPIC -DLIBRARY -DMAJOR=secret -DMINOR=also_secret $F/split.c -o secret.so");
+    for trap in [
+        "ln -s $PWD/secret.so",
+        "ln -s ../../../../../../../../$PWD/secret.so",
+        "mkfifo",
+        "mknod -m 666 /dev/stdin c 1 5; true",
+        "truncate -s 1T",
+    ] {
+        lab.sh("rm -rf jail; install -D app jail/app; cp secret.so jail/lib.so; cp -L --parents $(ldd app | grep -o '/lib[^ ]*') jail");
+        let app = lab.start("env LD_PRELOAD=/lib.so chroot --userspec 4242:4242 jail /app");
+        let trap = if trap.starts_with("mknod") {
+            "mknod -m 666 jail/lib.so c 1 5".into()
+        } else {
+            format!("{trap} jail/lib.so")
+        };
+        let output =
+            lab.sh(&format!("rm jail/lib.so; {trap}; {user} timeout 20 perfmap-gen --no-save -o - --pid {}", app.pid));
+        // The host's own path to the trap may be followed; the target's root may not be left.
+        assert!(!output.prints(" three_quarters\n").stderr.contains("lib.so: found in its own root"), "{trap}");
+    }
+    let app = lab.start("./app");
+    lab.sh(&format!("cp app huge; truncate -s 1T huge; timeout 20 perfmap-gen --pid {} --binary huge", app.pid));
+}
+
+#[test]
+fn a_hung_fuse_mount_does_not_stop_the_others() {
+    let lab = lab!("root" "fusermount3");
+    lab.sh("cc -O1 $F/split.c -o app; cc $F/stall.c -lfuse3 -o fuse; mkdir mount");
+    let stuck = lab.start(
+        "unshare --mount sh -c './fuse app mount & until [ -e mount/app ]; do sleep 0.05; done; exec mount/app'",
+    );
+    let healthy = lab.start("./app");
+    lab.sh(&format!("perfmap-gen --no-save -o - --pid {}", stuck.pid)).prints(" three_quarters\n");
+    let mut run = lab.spawn(&format!("touch stall; exec perfmap-gen --pid {},{}", stuck.pid, healthy.pid));
+    run.wait_for("did not answer", 1);
+    lab.sh(&format!("grep ' three_quarters$' {}; grep ' puts$' {}; rm stall", healthy.map_path(), stuck.map_path()));
+    assert_eq!(run.wait(), 0);
+}
+
+#[test]
+fn a_file_that_is_truncated_as_we_read_it() {
+    let lab = lab!();
+    lab.sh("cc -O1 $F/split.c -o app; cc -O1 -shared -fPIC -DLIBRARY -DMAJOR=a_major -DMINOR=a_minor -nostartfiles $F/split.c -o whole.so; cp whole.so lib.so");
+    let app = lab.start("env LD_BIND_NOW=1 LD_PRELOAD=./lib.so ./app");
+    let _shredder = lab.spawn(
+        "while :; do truncate -s $((RANDOM % 15000)) lib.so; dd if=whole.so of=lib.so conv=notrunc status=none; done",
+    );
+    for _ in 0..30 {
+        lab.sh(&format!("perfmap-gen -o - --pid {}", app.pid)).prints(" three_quarters\n");
+    }
+}

@@ -1,0 +1,171 @@
+//! `perfmap-gen perf`, `pack` and `unpack`.
+
+use crate::hidden::deleted;
+use crate::lab;
+use crate::support::{Names, wait_until};
+
+#[test]
+fn record_leaves_a_file_that_bare_perf_resolves_and_ends_as_perf_does() {
+    let lab = lab!("root" "perf");
+    lab.sh("cc -O1 $F/split.c -o original");
+    lab.with_each_perf(|| {
+        let workload = "sh -c 'cp original app; EMPTY_NAMESPACE=1 ./app 300; rm app; exit 7' > out";
+        lab.run(&format!("perfmap-gen perf record $SAMPLING -o perf.data {workload}")).exits(7);
+        lab.names("perf.data").assert_split_of("three_quarters", "one_quarter", 95.0);
+        let piped = "perfmap-gen perf record $SAMPLING -o - -p $! -- sleep 0.3 | $PERF script -F ip,sym,dso -i -";
+        Names::parse(&lab.sh(&format!("cp original app; ./app > out & sleep 0.1; rm app; {piped}; kill $!")).stdout)
+            .assert_split();
+        assert_eq!(
+            lab.run("perfmap-gen perf record --no-such-flag -- true").status,
+            lab.run("$PERF record --no-such-flag -- true").status
+        );
+    });
+    lab.run("PERF=/nowhere perfmap-gen perf record true").exits(1).says("set PERF");
+}
+
+#[test]
+fn ctrl_c_finishes_the_file_and_switched_files_are_fixed_too() {
+    let lab = lab!("perf");
+    let app = deleted(&lab, "");
+    lab.with_each_perf(|| {
+        let interrupt = |prefix: &str| {
+            let mut perf =
+                lab.spawn(&format!("rm -f perf.data; exec {prefix} record $SAMPLING -m 2 -o perf.data -p {}", app.pid));
+            lab.sh("until [ $(stat -c %s perf.data || echo 0) -gt 40000 ]; do sleep 0.05; done");
+            perf.signal("INT", true);
+            perf.wait()
+        };
+        assert_eq!(interrupt("$PERF"), interrupt("perfmap-gen perf"));
+        lab.names("perf.data").assert_split();
+        lab.sh(&format!(
+            "rm perf.data; perfmap-gen perf record $SAMPLING --switch-output=1s -o perf.data -p {} -- sleep 1.5",
+            app.pid
+        ));
+        let files = lab.sh("ls perf.data.*").stdout;
+        assert!(files.lines().map(|file| _ = lab.names(file).assert_split()).count() >= 2);
+    });
+}
+
+#[test]
+fn perf_s_recording_survives_our_failure() {
+    let lab = lab!("perf");
+    let app = deleted(&lab, "");
+    let output = lab.sh(&format!("touch blocked; perfmap-gen --buildid-dir blocked/cache perf record -N $SAMPLING -o perf.data -p {} -- sleep 0.2", app.pid));
+    output.says("perf.data is as perf left it");
+    lab.injected("").assert_split();
+}
+
+#[test]
+fn top_shows_live_names_in_a_terminal_and_no_mount_leaks() {
+    let lab = lab!("root" "perf" "tmux");
+    lab.sh("cc -O1 $F/split.c -o app");
+    let app = lab.start("env EMPTY_NAMESPACE=1 ./app");
+    lab.sh("rm app");
+    lab.with_each_perf(|| {
+        let screen = || lab.run("tmux -S socket capture-pane -p").stdout;
+        let mut terminal = lab.spawn("exec tmux -S socket -f /dev/null -D");
+        wait_until("tmux listens", || lab.path("socket").exists() && lab.run("tmux -S socket start-server").status == 0);
+        lab.sh(&format!("tmux -S socket new -d -x 150 -y 30 'perfmap-gen perf top -e cpu-clock:u -d 1 -p {}; echo status $?; sleep 60'", app.pid));
+        wait_until("perf top shows both functions", || screen().contains("three_quarters") && screen().contains("one_quarter"));
+        assert!(!lab.sh("cat /proc/self/mountinfo").stdout.contains(&format!("/proc/{}/", app.pid)));
+        lab.sh("tmux -S socket send-keys q");
+        wait_until("perf top ends", || screen().contains("status 0"));
+        lab.sh("tmux -S socket kill-server");
+        terminal.wait();
+    });
+}
+
+#[test]
+fn readers_work_on_a_recording_that_was_never_injected() {
+    let lab = lab!("root" "perf" "objdump");
+    lab.sh("cc -O1 -static $F/split.c -o full; install -D full symfs/app; mkdir root; strip full -o root/app; cc $F/launch.c -o launch");
+    let (app, contained) = (deleted(&lab, ""), lab.start("./launch root root /app"));
+    lab.with_each_perf(|| {
+        lab.record(app.pid, "");
+        lab.sh("cp perf.data original; perfmap-gen perf report --stdio").prints("three_quarters");
+        Names::parse(&lab.sh("perfmap-gen perf script -F ip,sym,dso -iperf.data").stdout).assert_split();
+        lab.sh("perfmap-gen perf annotate --stdio three_quarters; cmp perf.data original").prints("imul");
+        lab.record(contained.pid, "");
+        Names::parse(&lab.sh("$PERF script -F ip,sym,dso --symfs $PWD/symfs").stdout).assert_unnamed();
+        Names::parse(&lab.sh("perfmap-gen perf script -F ip,sym,dso --symfs $PWD/symfs").stdout).assert_split();
+    });
+}
+
+#[test]
+fn in_a_pid_namespace_with_the_outer_proc() {
+    let lab = lab!("root" "perf");
+    lab.sh("cc -O1 $F/split.c -o original");
+    let inside = |script: &str| {
+        lab.write(
+            "inside",
+            format!("set -e; mount -t tmpfs none /tmp; cp original app; ./app > out & sleep 0.2; rm app; {script}"),
+        );
+        lab.run("unshare --fork --pid --mount --kill-child bash inside")
+    };
+    inside("perfmap-gen --pid $!; cat /tmp/perf-$!.map").exits(0).says("(app): wrote").prints(" three_quarters\n");
+    inside(&format!("perfmap-gen --pid {}", std::process::id())).exits(1).says("no process has pid");
+    inside("perfmap-gen record -e cpu-clock:u -p $! --duration 0.3").exits(0);
+    lab.names("perf.data").assert_split();
+    lab.with_each_perf(|| {
+        inside("perfmap-gen perf record $SAMPLING -o perf.data -p $! -- sleep 0.3").exits(0);
+        lab.names("perf.data").assert_split();
+    });
+    inside("setpriv --bounding-set -sys_admin perfmap-gen perf record -p $! -- true").exits(1).says("--mount-proc");
+}
+
+#[test]
+fn a_hidden_process_goes_through_perf_script_and_inferno() {
+    use inferno::collapse::Collapse;
+    let lab = lab!("perf");
+    let app = deleted(&lab, "-O0 -fno-omit-frame-pointer");
+    lab.with_each_perf(|| {
+        let script = lab
+            .sh(&format!("perfmap-gen perf record $SAMPLING -g -o perf.data -p {} -- sleep 0.3; $PERF script", app.pid))
+            .stdout;
+        let (mut folded, mut svg) = (Vec::new(), Vec::new());
+        inferno::collapse::perf::Folder::default().collapse(script.as_bytes(), &mut folded).unwrap();
+        inferno::flamegraph::from_reader(&mut Default::default(), &folded[..], &mut svg).unwrap();
+        assert!(String::from_utf8(folded).unwrap().contains(";main;caller;three_quarters "));
+        assert!(String::from_utf8(svg).unwrap().contains("<title>one_quarter ("));
+    });
+}
+
+#[test]
+fn a_pack_resolves_on_a_machine_that_has_nothing() {
+    let lab = lab!("root" "perf" "node");
+    lab.with_each_perf(|| {
+        let app = deleted(&lab, "");
+        lab.sh("cc -O1 -DMAJOR=visible_major -DMINOR=visible_minor $F/split.c -o visible; cc -O1 -DMAJOR=idle_major -DMINOR=idle_minor $F/split.c -o idle");
+        let (visible, node, idle) = (lab.start("./visible"), lab.start("node --perf-basic-prof $F/jit.js"), lab.start("./idle"));
+        idle.signal("STOP", false);
+        lab.sh(&format!("$PERF record -q --no-bpf-event -e cpu-clock -o perf.data -p {},{},{},{} -- sleep 1", app.pid, visible.pid, node.pid, idle.pid));
+        let functions = |names: Names| names.0.into_iter().filter(|((name, _), _)| name.contains("_m") || name.contains("quarter") || name.contains("hotScript")).map(|((name, _), count)| (name, count));
+        let here: Vec<_> = functions(lab.injected("")).filter(|(name, _)| !name.starts_with('_')).collect();
+        lab.sh("perfmap-gen pack -o full.tar; perfmap-gen pack --symbols-only -i fixed.data -o small.tar");
+        drop((app, visible, node, idle));
+        lab.sh("rm -r visible home *.data; ! grep -q idle_major full.tar");
+        lab.sh("tar tf full.tar").prints("/elf\n").prints("kallsyms\n");
+        assert!(!lab.sh("tar tf small.tar").stdout.contains("/elf\n"));
+        for pack in ["small.tar", "full.tar"] {
+            lab.sh(&format!("perfmap-gen report -i {pack}")).prints("visible_major").prints("hotScript");
+            let touched = lab.sh(&format!("touch before; perfmap-gen unpack {pack} -o perf.data; find . -newer before -type f")).stdout;
+            assert!(touched.lines().all(|path| path == "./perf.data" || path.starts_with("./home/.debug/") || path.starts_with("./log")), "{touched}");
+            let there: Vec<_> = functions(lab.names("perf.data")).collect();
+            assert!(here.len() >= 5 && here.iter().all(|function| there.contains(function)), "{here:?}\n{there:?}");
+        }
+        lab.sh("$PERF annotate --stdio visible_major").prints("imul");
+    });
+}
+
+#[test]
+fn a_damaged_or_hostile_pack_writes_nothing() {
+    let lab = lab!("perf");
+    let app = deleted(&lab, "");
+    lab.record(app.pid, "");
+    lab.sh("perfmap-gen pack -o good.tar; rm -r home; head -c 20000 good.tar > cut.tar; sed s/three_quarters/forged_by_them/g good.tar > forged.tar");
+    lab.run("perfmap-gen unpack cut.tar -o out").exits(1).says("cut short");
+    lab.run("perfmap-gen unpack forged.tar -o out").exits(1).says("is not what that ID says");
+    lab.sh("test ! -e out; test ! -e home/.debug; mkdir deep; echo x > extra; tar rPf good.tar --transform s,^,../, extra; rm extra");
+    lab.sh("cd deep; perfmap-gen unpack ../good.tar -o out; test ! -e ../extra");
+    lab.names("deep/out").assert_split();
+}
