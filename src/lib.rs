@@ -33,8 +33,9 @@ mod demangle;
 mod elf;
 mod perfdata;
 
-mod process;
 mod symbols;
+
+mod process;
 
 mod store;
 
@@ -49,6 +50,10 @@ mod profile;
 pub mod cli;
 mod ops;
 mod symbolizer;
+
+#[cfg(any(test, fuzzing))]
+#[doc(hidden)]
+pub mod fuzzing;
 
 pub use addr::ProcessAddr;
 pub use demangle::Demangle;

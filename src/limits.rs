@@ -10,6 +10,14 @@ pub(crate) const IN_MEMORY: u64 = 4 << 30;
 pub(crate) const SUSPECT_FILE: u64 = 1 << 30;
 /// How many times larger than its input a decompressed section may be, beyond a small allowance.
 pub(crate) const EXPANSION: u64 = 200;
+/// The same for a section that is not DWARF, each byte of which costs several more in memory.
+pub(crate) const TABLE_EXPANSION: u64 = 16;
+/// Reads from DWARF for each byte of the files that hold it; three times as many if it is compressed.
+pub(crate) const DWARF_READS: u64 = 8;
+/// Bytes of stack for reading DWARF.
+pub(crate) const DWARF_STACK: usize = 512 << 10;
+/// Bytes of names that are repeated, as for each piece of a function that others cut up.
+pub(crate) const REPEATED_NAMES: usize = 16 << 20;
 /// Functions in one binary.
 pub(crate) const SYMBOLS: usize = 16 << 20;
 /// Bytes of all the names in one binary.
@@ -20,6 +28,8 @@ pub(crate) const NAME: usize = 64 << 10;
 pub(crate) const SECTIONS: usize = 1 << 20;
 /// Bytes in a JIT map, kallsyms copy, snapshot or manifest.
 pub(crate) const TEXT_FILE: u64 = 1 << 30;
+/// Bytes that a compressed recording's records may take in memory, for each byte of it.
+pub(crate) const RECORD_EXPANSION: u64 = 64;
 /// Frames in one unwound stack.
 pub(crate) const FRAMES: usize = 1024;
 /// Folder entries looked at in one search.

@@ -82,6 +82,11 @@ pub(crate) struct Elf {
 const MOST_SEGMENTS: u32 = 256;
 
 impl Elf {
+    /// Whether it is a program, as far as its headers say. A static PIE looks like a library.
+    pub fn is_executable(&self) -> bool {
+        self.fixed || self.segments.iter().any(|segment| segment.kind == elf::PT_INTERP)
+    }
+
     pub fn parse(blob: Blob) -> io::Result<Self> {
         let ident = blob.read(0, 5).ok().filter(|ident| ident.starts_with(MAGIC));
         match ident.ok_or_else(|| invalid("not an ELF file"))?[4] {

@@ -30,6 +30,10 @@ impl Section {
         self.flags & elf::SHF_EXECINSTR.0 != 0
     }
 
+    pub fn is_compressed(&self) -> bool {
+        self.flags & elf::SHF_COMPRESSED.0 != 0 || self.name.starts_with(".zdebug")
+    }
+
     pub fn in_file(&self) -> Span<FileOffset> {
         Span::sized(self.offset, self.size)
     }
@@ -55,12 +59,15 @@ impl Elf {
 
     pub fn data(&self, section: &Section) -> io::Result<Vec<u8>> {
         let stored = self.blob.read(section.offset.0, section.size)?;
+        let is_dwarf = !matches!(section.kind, elf::SHT_SYMTAB | elf::SHT_DYNSYM | elf::SHT_STRTAB)
+            && [".debug_", ".zdebug_"].iter().any(|start| section.name.starts_with(start));
+        let ratio = if is_dwarf { limits::EXPANSION } else { limits::TABLE_EXPANSION };
         if section.flags & elf::SHF_COMPRESSED.0 != 0 {
-            return by_class!(self, decompress(&stored, self.endian));
+            return by_class!(self, decompress(&stored, self.endian, ratio));
         }
         match stored.strip_prefix(b"ZLIB").and_then(<[u8]>::split_first_chunk) {
             Some((size, packed)) if section.name.starts_with(".zdebug") => {
-                expand(flate2::bufread::ZlibDecoder::new(packed), u64::from_be_bytes(*size), packed.len())
+                expand(flate2::bufread::ZlibDecoder::new(packed), u64::from_be_bytes(*size), packed.len(), ratio)
             }
             _ => Ok(stored),
         }
@@ -101,7 +108,7 @@ impl Elf {
 
     /// DWARF 5's form of the link: a version, a flag, a name, and a checksum after its length.
     fn debug_sup(&self) -> Option<(Name, Vec<u8>)> {
-        let link = self.data_of(".debug_sup")?;
+        let link = self.data_of(".debug_sup").filter(|link| link.len() <= limits::NAME)?;
         let name = until_nul(link.get(3..)?);
         Some((Name::new(name), link.get(3 + name.len() + 2..)?.to_vec()))
     }
@@ -111,27 +118,34 @@ impl Elf {
         let packed = self.data_of(".gnu_debugdata")?;
         let mut bytes = Vec::new();
         let reader = lzma_rust2::XzReader::new_mem_limit(&packed[..], false, 256 << 10);
-        reader.take(largest_expansion(packed.len())).read_to_end(&mut bytes).ok()?;
-        Elf::parse(crate::blob::Blob::from_bytes(bytes)).ok()
+        reader.take(largest_expansion(packed.len(), limits::TABLE_EXPANSION)).read_to_end(&mut bytes).ok()?;
+        let mini = Elf::parse(crate::blob::Blob::from_bytes(bytes)).ok()?;
+        // A second layer of compression would multiply the limits.
+        let is_table = |section: &&Section| matches!(section.kind, elf::SHT_SYMTAB | elf::SHT_STRTAB);
+        (!mini.sections.iter().filter(is_table).any(Section::is_compressed)).then_some(mini)
     }
 }
 
-fn decompress<H: FileHeader<Endian = Endianness>>(stored: &[u8], endian: Endianness) -> io::Result<Vec<u8>> {
+fn decompress<H: FileHeader<Endian = Endianness>>(
+    stored: &[u8],
+    endian: Endianness,
+    ratio: u64,
+) -> io::Result<Vec<u8>> {
     let header = entries::<H::CompressionHeader>(stored).first().ok_or_else(|| invalid("a section is cut short"))?;
     let (packed, size) = (&stored[size_of::<H::CompressionHeader>()..], header.ch_size(endian).into());
     match header.ch_type(endian) {
-        elf::ELFCOMPRESS_ZLIB => expand(flate2::bufread::ZlibDecoder::new(packed), size, packed.len()),
-        elf::ELFCOMPRESS_ZSTD => expand(zstd::Decoder::with_buffer(packed)?, size, packed.len()),
+        elf::ELFCOMPRESS_ZLIB => expand(flate2::bufread::ZlibDecoder::new(packed), size, packed.len(), ratio),
+        elf::ELFCOMPRESS_ZSTD => expand(zstd::Decoder::with_buffer(packed)?, size, packed.len(), ratio),
         _ => Err(invalid("a section is compressed in an unknown way")),
     }
 }
 
-fn largest_expansion(packed: usize) -> u64 {
-    (packed as u64 * limits::EXPANSION + (16 << 20)).min(limits::IN_MEMORY)
+fn largest_expansion(packed: usize, ratio: u64) -> u64 {
+    (packed as u64 * ratio + (16 << 20)).min(limits::IN_MEMORY)
 }
 
-fn expand(mut reader: impl Read, size: u64, packed: usize) -> io::Result<Vec<u8>> {
-    if size > largest_expansion(packed) {
+fn expand(mut reader: impl Read, size: u64, packed: usize, ratio: u64) -> io::Result<Vec<u8>> {
+    if size > largest_expansion(packed, ratio) {
         return Err(invalid(format!("a section of {packed} bytes claims to expand to {size}, beyond the limit")));
     }
     let mut bytes = buffer(size)?;

@@ -67,7 +67,7 @@ fn is_sound<H: FileHeader<Endian = Endianness>>(table: &Symtab<'_>) -> bool {
     let valid = |symbol: &H::Sym| {
         let (name, section) = (symbol.st_name(endian) as usize, symbol.st_shndx(endian).0);
         let blank = object::bytes_of(symbol).iter().all(|&byte| byte == 0);
-        let named = name == 0 || string(&table.names, name as u32).first().is_some_and(|&byte| byte > b' ');
+        let named = name == 0 || table.names.get(name).is_some_and(|&byte| byte > b' ');
         !blank && named && (usize::from(section) < table.elf.sections.len() || section >= 0xff00)
     };
     let text = table.names.iter().all(|&byte| byte == 0 || byte >= b' ' || byte == b'\t');
@@ -114,7 +114,7 @@ fn code<'a, H: FileHeader<Endian = Endianness>>(table: &'a Symtab<'_>) -> Vec<Sy
     };
     let symbols = entries::<H::Sym>(&table.entries).iter().enumerate();
     // Names may overlap in the table, so a small file could otherwise cost terabytes of scanning.
-    let mut budget = table.names.len() * 64 + (1 << 20);
+    let mut budget = table.names.len() * 4 + table.entries.len() * 8 + (1 << 20);
     let affordable = symbols.take_while(|(_, symbol)| {
         let left = budget.checked_sub(string(&table.names, symbol.st_name(endian)).len());
         budget = left.unwrap_or(0);

@@ -4,7 +4,7 @@
 //! whose functions point at an allocated section. It takes source lines from the file that gave it
 //! the symbols, so the DWARF sections come along.
 
-use super::{Elf, Segment};
+use super::{Elf, Section, Segment};
 use crate::addr::{Address, ElfAddr, FileOffset, Span};
 use crate::blob::Blob;
 use crate::id::{BuildId, Digest};
@@ -25,6 +25,8 @@ pub(crate) struct Shape {
     loads: Vec<Segment>,
     /// Where `.text` is in memory and in the file.
     text: (Span<ElfAddr>, FileOffset),
+    /// The binary whose unwind tables come along.
+    unwind: Option<Elf>,
 }
 
 impl Shape {
@@ -32,7 +34,36 @@ impl Shape {
         let section = elf.section(".text").map(|text| (text.in_memory(), text.offset));
         let segment = elf.code().next().map(|code| (code.in_memory(), code.offset));
         let (text, loads) = (section.or(segment).unwrap_or_default(), elf.loads().copied().collect());
-        Self { wide: elf.wide, endian: elf.endian, machine: elf.machine, fixed: elf.fixed, loads, text }
+        Self { wide: elf.wide, endian: elf.endian, machine: elf.machine, fixed: elf.fixed, loads, text, unwind: None }
+    }
+
+    /// perf 6.12 reads unwind tables from the file that gave it the symbols, at the binary's offsets.
+    pub fn with_unwind_tables(elf: &Elf) -> Self {
+        Self { unwind: Some(elf.clone()), ..Self::of(elf) }
+    }
+
+    /// What follows the program headers, which end at `start`: the unwind tables at their own
+    /// offsets, and zeros for the rest of the segments. perf reads pointers in those and ignores them.
+    fn unwind_image(&self, start: u64) -> (Vec<&Section>, Vec<Blob>) {
+        let Some(elf) = &self.unwind else { return Default::default() };
+        let mut tables: Vec<_> =
+            [".eh_frame_hdr", ".eh_frame"].into_iter().filter_map(|name| elf.section(name)).collect();
+        tables.sort_by_key(|table| table.offset);
+        let (zeros, mut image, mut at) = (Blob::from_bytes(vec![0; 1 << 20]), Vec::new(), start);
+        let gap =
+            |from: u64, to: u64| (from..to).step_by(1 << 20).map(|at| zeros.slice(0, to - at)).collect::<Vec<_>>();
+        tables.retain(|table| {
+            let fits = table.has_bytes() && table.offset.0 >= at && table.in_file().end.0 <= elf.blob.len();
+            if fits {
+                image.extend(gap(at, table.offset.0));
+                image.push(elf.blob.slice(table.offset.0, table.size));
+                at = table.in_file().end.0;
+            }
+            fits
+        });
+        let end = self.loads.iter().map(|load| load.in_file().end.0).max().filter(|_| !tables.is_empty());
+        image.extend(gap(at, end.unwrap_or(0).min(elf.blob.len()).max(at).next_multiple_of(8)));
+        (tables, image)
     }
 
     /// One segment over all of user space, in which offsets and addresses are the same.
@@ -43,15 +74,15 @@ impl Shape {
         let all = Segment { kind: elf::PT_LOAD, flags, offset, addr, file_size: SIZE, memory_size: SIZE, align: 1 };
         let machine = if cfg!(target_arch = "aarch64") { elf::EM_AARCH64 } else { elf::EM_X86_64 };
         let text = (all.in_memory(), offset);
-        Self { wide: true, endian: Endianness::Little, machine, fixed: false, loads: vec![all], text }
+        Self { wide: true, endian: Endianness::Little, machine, fixed: false, loads: vec![all], text, unwind: None }
     }
 }
 
 /// A file in parts, so that large DWARF sections are copied and never held.
 pub(crate) struct SymbolFile {
-    head: Vec<u8>,
-    id_at: usize,
-    body: Vec<Blob>,
+    before: Vec<Blob>,
+    id: [u8; 20],
+    after: Vec<Blob>,
 }
 
 struct Out<'a> {
@@ -123,6 +154,12 @@ fn dwarf_parts(from: &Elf) -> Vec<Part> {
     copies.chain(link).collect()
 }
 
+/// perf 6.1 demangles every name, and so would show a function `f` as `float`. A space prevents that.
+fn is_mangled_type(name: &str) -> bool {
+    let builtin = name.trim_start_matches(['P', 'K', 'R', 'V', 'O', 'C', 'G', 'D', 'S', 'r']).as_bytes();
+    matches!(builtin, [b'a'..=b'z'])
+}
+
 impl SymbolFile {
     /// `functions` must not overlap. The file starts out with a zeroed build ID.
     pub fn new<'a>(
@@ -138,30 +175,34 @@ impl SymbolFile {
         for (span, name) in functions {
             symbols.symbol(strings.len(), GLOBAL_FUNCTION, 1, span);
             strings.extend(name.as_bytes());
-            strings.push(0);
+            strings.extend(if is_mangled_type(&name) { &b" \0"[..] } else { b"\0" });
         }
         // Sections 0 to 2 are the null section, `.text` and the note.
         let mut parts =
             vec![part(".symtab", elf::SHT_SYMTAB, symbols.bytes), part(".strtab", elf::SHT_STRTAB, strings)];
         parts.extend(binary.map(|digest| part(BINARY_DIGEST, elf::SHT_PROGBITS, digest.0.to_vec())));
         parts.extend(dwarf.into_iter().flat_map(dwarf_parts));
+        let (header, segment, section, symbol) = if shape.wide { (64, 56, 64, 24) } else { (52, 32, 40, 16) };
+        let loads = shape.loads.len() as u64;
+        let (tables, image) = shape.unwind_image(header + loads * segment);
         let names = ["", ".text", ".note.gnu.build-id"].into_iter().chain(parts.iter().map(|part| &*part.name));
-        let names: Vec<_> = names.chain([".shstrtab"]).map(|name| format!("{name}\0")).collect();
+        let names = names.chain([".shstrtab"]).chain(tables.iter().map(|table| &*table.name));
+        let names: Vec<_> = names.map(|name| format!("{name}\0")).collect();
         parts.push(part(".shstrtab", elf::SHT_STRTAB, names.concat().into_bytes()));
 
-        let (header, segment, section, symbol) = if shape.wide { (64, 56, 64, 24) } else { (52, 32, 40, 16) };
-        let (loads, count) = (shape.loads.len() as u64, names.len() as u64);
-        let sections_at = header + loads * segment;
+        let count = names.len() as u64;
+        let sections_at = header + loads * segment + image.iter().map(Blob::len).sum::<u64>();
         let note_at = sections_at + count * section;
         let mut head = out();
         let class_and_order = [1 + u8::from(shape.wide), 1 + u8::from(shape.endian == Endianness::Big)];
         head.bytes.extend([&super::MAGIC[..], &class_and_order, &[1], &[0; 9]].concat());
         head.int(if shape.fixed { elf::ET_EXEC.0 } else { elf::ET_DYN.0 }, 2).int(shape.machine.0, 2).int(1u8, 4);
         head.words(&[0, header, sections_at]).int(0u8, 4);
-        for value in [header, segment, loads, section, count, count - 1] {
+        for value in [header, segment, loads, section, count, count - 1 - tables.len() as u64] {
             head.int(value, 2);
         }
         shape.loads.iter().for_each(|load| head.segment(load));
+        let mut before = [vec![Blob::from_bytes(std::mem::take(&mut head.bytes))], image].concat();
 
         let mut name_offsets = names.iter().scan(0, |at, name| Some(std::mem::replace(at, *at + name.len() as u64)));
         let mut describe = |kind: elf::SectionType, flags: u64, addr: u64, offset: u64, size: u64, align: u64| {
@@ -189,18 +230,19 @@ impl SymbolFile {
             at = start + part.bytes.len();
             body.push(part.bytes);
         }
+        for table in tables {
+            describe(elf::SHT_PROGBITS, elf::SHF_ALLOC.0, table.addr.0, table.offset.0, table.size, 1);
+        }
         head.int(4u8, 4).int(20u8, 4).int(elf::NT_GNU_BUILD_ID.0, 4).bytes.extend(b"GNU\0");
-        let id_at = head.bytes.len();
-        head.bytes.extend([0; 20]);
-        Self { head: head.bytes, id_at, body }
+        before.push(Blob::from_bytes(head.bytes));
+        Self { before, id: [0; 20], after: body }
     }
 
     /// A finished symbol file, with its build ID zeroed again so that it can be derived anew.
     pub fn reopen(file: &Elf) -> Option<Self> {
         let id_at = file.section(".note.gnu.build-id").filter(|note| note.size == 36)?.offset.0.checked_add(16)?;
-        let mut head = file.blob.read(0, id_at).ok()?;
-        head.extend([0; 20]);
-        Some(Self { head, id_at: id_at as usize, body: vec![file.blob.slice(id_at + 20, u64::MAX)] })
+        let end = id_at.checked_add(20).filter(|&end| end <= file.blob.len())?;
+        Some(Self { before: vec![file.blob.slice(0, id_at)], id: [0; 20], after: vec![file.blob.slice(end, u64::MAX)] })
     }
 
     /// Derives the build ID from the content, and puts it in.
@@ -208,12 +250,13 @@ impl SymbolFile {
         let mut hasher = blake3::Hasher::new();
         self.write(&mut hasher)?;
         let id = BuildId::derive(binary.unwrap_or(Digest([0; 32])), hasher.finalize().into());
-        self.head[self.id_at..][..20].copy_from_slice(id.as_bytes());
+        self.id.copy_from_slice(id.as_bytes());
         Ok(id)
     }
 
     pub fn write(&self, out: &mut impl io::Write) -> io::Result<()> {
-        out.write_all(&self.head)?;
-        self.body.iter().try_for_each(|part| part.for_each_chunk(|chunk| out.write_all(chunk)))
+        let id = Blob::from_bytes(self.id.into());
+        let mut parts = self.before.iter().chain([&id]).chain(&self.after);
+        parts.try_for_each(|part| part.for_each_chunk(|chunk| out.write_all(chunk)))
     }
 }

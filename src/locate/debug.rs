@@ -1,5 +1,6 @@
 //! Separate debug files, dwz supplements and split DWARF.
 
+use super::verify::same_program;
 use super::{Hints, Surroundings, debuginfod};
 use crate::elf::Elf;
 use crate::id::BuildId;
@@ -130,11 +131,15 @@ impl Search {
         let useful = |file: &Elf| {
             (file.has_dwarf() || (file.has_symtab() && !self.elf.has_symtab())) && file.machine == self.elf.machine
         };
-        match self.elf.build_id {
+        // Another root may have the binary itself, unstripped.
+        let elsewhere = self.roots.len() > 1 || !self.hints.debug_dirs.is_empty();
+        let copy =
+            elsewhere.then(|| self.find(&self.paths, &|file| useful(file) && same_program(file, &self.elf))).flatten();
+        copy.or_else(|| match self.elf.build_id {
             Some(id) => self.by_build_id(id, &linked, &|file| useful(file) && file.build_id == Some(id)),
             None => self
                 .find(&linked, &|file| useful(file) && checksum(file) == link.as_ref().map(|(_, checksum)| *checksum)),
-        }
+        })
     }
 
     fn supplement(&self, dwarf: &Elf, homes: &[PathBuf]) -> Option<Elf> {

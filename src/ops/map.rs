@@ -11,6 +11,7 @@ use crate::id::Pid;
 use crate::locate::Surroundings;
 use crate::log;
 use crate::process::gvisor::Sandbox;
+use crate::process::maps::DELETED;
 use crate::process::select::Selector;
 use crate::reason::Reason;
 use crate::resolve::{Observation, Placed, Resolver, distinct};
@@ -88,7 +89,7 @@ pub(super) fn observe(resolver: &Resolver, selector: &Selector) -> Result<Vec<Ob
         all.iter().filter(|seen| seen.identity.sentry.is_some()).chain(&all).flat_map(|seen| &seen.regions);
     let running = guests_first.filter_map(|region| match &region.outcome {
         Ok(placed) => placed.identity(),
-        Err(miss) => Some((region.mapping.name.clone(), miss.mapped()?)),
+        Err(miss) => Some((region.mapping.name.without_suffix(DELETED), miss.mapped()?)),
     });
     let subject = given.first().map_or("a selected process".into(), |id| format!("pid {}", id.pid));
     resolver.locator.hints.check_matched(&subject, &running.collect::<Vec<_>>())?;

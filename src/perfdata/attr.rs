@@ -129,6 +129,11 @@ impl Events {
         self.list.iter().any(|event| event.has(CALLCHAIN | BRANCH_STACK | STACK_USER))
     }
 
+    /// Whether samples hold a copy of the stack, to be unwound later.
+    pub fn copy_stacks(&self) -> bool {
+        self.list.iter().any(|event| event.has(STACK_USER))
+    }
+
     /// The event of a record. perf makes sure that its ID is at the same place in all of them.
     #[inline]
     pub fn of(&self, record: Raw<'_>) -> Option<(usize, &Event)> {

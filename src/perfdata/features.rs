@@ -10,6 +10,7 @@ pub(crate) const BUILD_IDS: usize = 2;
 pub(crate) const HOSTNAME: usize = 3;
 pub(crate) const OS_RELEASE: usize = 4;
 pub(crate) const ARCH: usize = 6;
+pub(crate) const CPU_COUNTS: usize = 7;
 pub(crate) const EVENT_NAMES: usize = 12;
 pub(crate) const AUXTRACE_INDEX: usize = 18;
 pub(crate) const FOLDER_FORMAT: usize = 24;

@@ -2,6 +2,7 @@
 
 use super::{Raw, kind};
 use crate::error::invalid;
+use crate::limits;
 use std::io::{self, Read};
 use zstd::stream::raw::{Decoder, Operation};
 
@@ -73,6 +74,8 @@ struct Unpacker {
     out: Buffer,
     /// How much more may come out before the input counts as a decompression bomb.
     allowance: u64,
+    /// The same for the memory and time that its records cost.
+    credit: u64,
 }
 
 impl Unpacker {
@@ -83,10 +86,11 @@ impl Unpacker {
         self.packed.clear();
         self.packed.extend(packed.ok_or_else(|| invalid("a compressed record is damaged"))?);
         if self.decoder.is_none() {
-            (self.decoder, self.allowance) = (Some(Decoder::new()?), 256 << 20);
+            (self.decoder, self.allowance, self.credit) = (Some(Decoder::new()?), 256 << 20, 32 << 20);
         }
         // Copies of a stack are mostly zeros, so honest recordings reach a few thousand to one.
         self.allowance += 8192 * self.packed.len() as u64;
+        self.credit += limits::RECORD_EXPANSION * self.packed.len() as u64;
         (self.used, self.busy) = (0, true);
         Ok(())
     }
@@ -96,13 +100,36 @@ impl Unpacker {
             let status = decoder.run_on_buffers(&self.packed[self.used..], self.out.room());
             let status = status.map_err(|error| invalid(format!("its compressed data is damaged ({error})")))?;
             let left = self.allowance.checked_sub(status.bytes_written as u64);
-            self.allowance = left.ok_or_else(|| invalid("its compressed data expands beyond the limit"))?;
+            self.allowance = left.ok_or_else(bomb)?;
             self.used += status.bytes_read;
             self.out.end += status.bytes_written;
             self.busy = status.bytes_read + status.bytes_written > 0;
         }
         Ok(self.out.next_size())
     }
+
+    #[inline]
+    fn take(&mut self, size: usize) -> io::Result<&[u8]> {
+        use kind::*;
+        self.out.start += size;
+        let bytes = &self.out.bytes[self.out.start - size..self.out.start];
+        let cost = match Raw(bytes).kind() {
+            // perf never compresses these, and written out plain they would swallow what follows.
+            AUXTRACE | TRACING_DATA | COMPRESSED | COMPRESSED2 => {
+                return Err(invalid("its compressed data is damaged"));
+            }
+            // These stay in memory.
+            MMAP | MMAP2 | COMM | FORK | EXIT | KSYMBOL | LOST | LOST_SAMPLES => 128 + size as u64,
+            HEADER_ATTR | HEADER_BUILD_ID | HEADER_FEATURE => 128 + 4 * size as u64,
+            _ => 4,
+        };
+        self.credit = self.credit.checked_sub(cost).ok_or_else(bomb)?;
+        Ok(bytes)
+    }
+}
+
+fn bomb() -> io::Error {
+    invalid("its compressed data expands beyond the limit")
 }
 
 pub(crate) struct Reader<R> {
@@ -163,10 +190,8 @@ impl<R: Read> Reader<R> {
             return if self.forgiving { Ok(None) } else { Err(damage()) };
         }
         if unpacked.is_some() {
-            let out = &mut self.unpacker.out;
-            out.start += size;
             self.position += size as u64;
-            return Ok(Some(Item { bytes: &out.bytes[out.start - size..out.start], form: Form::Unpacked, position }));
+            return Ok(Some(Item { bytes: self.unpacker.take(size)?, form: Form::Unpacked, position }));
         }
         self.buffer.start += size;
         let bytes = &self.buffer.bytes[self.buffer.start - size..self.buffer.start];

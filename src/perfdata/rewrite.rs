@@ -1,7 +1,7 @@
 //! Copies a file with some records replaced, and keeps every offset in it true.
 
 use super::header::{self, Header};
-use super::reader::{Form, Reader};
+use super::reader::{Form, Item, Reader};
 use super::{Fields, features, words};
 use crate::addr::{Address, FileOffset, Span};
 use crate::blob::Blob;
@@ -9,8 +9,15 @@ use crate::error::invalid;
 use std::collections::BTreeMap;
 use std::io::{self, BufWriter, Write};
 
-/// A record's size, and the records that take its place, by its position.
+/// A record's size, and the records that take its place, by its position. With a size of 0 they go before it.
 pub(crate) type Edits = BTreeMap<u64, (usize, Vec<u8>)>;
+
+pub(crate) fn write_edited(item: Item<'_>, edits: &Edits, out: &mut impl Write) -> io::Result<()> {
+    match edits.get(&item.position).filter(|_| item.record().is_some()) {
+        Some((old, new)) => out.write_all(new).and_then(|()| out.write_all(item.bytes.get(*old..).unwrap_or_default())),
+        None => out.write_all(item.bytes),
+    }
+}
 
 /// One file of a recording.
 #[derive(Clone)]
@@ -62,7 +69,7 @@ impl Part {
             let mut reader = self.reader(false);
             while let Some(item) = reader.next()? {
                 if item.form != Form::Container {
-                    out.write_all(edits.get(&item.position).map_or(item.bytes, |(_, new)| new))?;
+                    write_edited(item, edits, &mut out)?;
                 }
             }
         } else {

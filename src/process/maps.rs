@@ -1,7 +1,9 @@
 //! The lines of /proc/PID/maps.
 
 use crate::addr::{Address, FileOffset, ProcessAddr, Span};
-use crate::id::Inode;
+use crate::id::{Inode, Pid};
+use crate::perfdata::Mode;
+use crate::perfdata::record::{FileId, Mmap};
 use crate::text::{Name, hex, word};
 use serde::{Deserialize, Serialize};
 
@@ -62,6 +64,21 @@ impl Mapping {
     /// The part of this mapping at `span`.
     pub fn part(&self, span: Span<ProcessAddr>) -> Self {
         Self { span, offset: self.offset_at(span.start), ..self.clone() }
+    }
+
+    /// Whether it maps the same thing at the same place. A file may have been renamed or deleted between.
+    pub fn is_like(&self, other: &Self) -> bool {
+        (self.span, self.offset, self.inode) == (other.span, other.offset, other.inode)
+    }
+
+    /// The record that perf would make up for it.
+    pub fn record(&self, pid: Pid, trailer: &[u8]) -> Mmap {
+        let name = if self.name.is_empty() { Name::new("//anon") } else { self.name.clone() };
+        let mut record = Mmap::new(pid, Mode::User, self.span, self.offset, name, trailer);
+        if self.inode.number != 0 {
+            record.file = FileId::Inode { inode: self.inode, generation: 0 };
+        }
+        if self.executable { record } else { record.into_data() }
     }
 
     fn parse(line: &[u8]) -> Option<Self> {

@@ -47,6 +47,7 @@ struct Stat {
     kernel_thread: bool,
     start: u64,
     virtual_size: u64,
+    page_faults: u64,
     stack: u64,
 }
 
@@ -64,6 +65,7 @@ impl Stat {
             kernel_thread: field(9)? & KERNEL_THREAD != 0,
             start: field(22)?,
             virtual_size: field(23)?,
+            page_faults: field(10)?,
             stack: field(28).unwrap_or(0),
         })
     }

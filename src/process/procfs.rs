@@ -2,7 +2,7 @@
 
 use super::Process;
 use crate::error::{Context, Error, ErrorKind, Result};
-use crate::id::Pid;
+use crate::id::{Digest, Pid};
 use rustix::fs::{Mode, OFlags};
 use std::fs::File;
 use std::io::{self, Read};
@@ -124,9 +124,17 @@ impl Proc {
     }
 
     /// A cheap number that changes when a process maps or unmaps memory, or its pid is reused.
-    pub fn fingerprint(&self, slot: Slot) -> Option<crate::id::Digest> {
+    /// One library can replace another of the same size, but not without a page fault.
+    pub fn fingerprint(&self, slot: Slot) -> Option<Digest> {
         let stat = super::Stat::parse(&self.read(&format!("{}/stat", slot.0)).ok()?)?;
-        Some(crate::id::Digest::of(&crate::perfdata::words(&[stat.start, stat.virtual_size, stat.stack])))
+        Some(Digest::of(&crate::perfdata::words(&[stat.start, stat.virtual_size, stat.stack, stat.page_faults])))
+    }
+
+    /// A dearer number, which changes only with the executable mappings.
+    pub fn code_fingerprint(&self, slot: Slot) -> Option<Digest> {
+        let maps = self.read(&format!("{}/maps", slot.0)).ok().filter(|maps| !maps.is_empty())?;
+        let code = super::maps::parse(&maps).into_iter().filter(|mapping| mapping.executable);
+        Some(Digest::of(&code.flat_map(|mapping| mapping.line()).collect::<Vec<_>>()))
     }
 }
 

@@ -25,6 +25,7 @@ pub(crate) struct ImageId(pub u32);
 pub(crate) struct Origin {
     pub part: usize,
     pub position: u64,
+    /// 0 for a record that is not there, and belongs before the one at `position`.
     pub size: usize,
 }
 
@@ -196,6 +197,23 @@ impl Timeline {
             }
             Mode::Other => return,
         };
+        self.add_to(owner, record, time, origin);
+    }
+
+    /// Adds a mapping from before the recording that has no record, unless another is in its place.
+    pub fn restore(&mut self, record: Mmap, origin: Origin) {
+        let owner = self.image_at(record.pid, 0).0.unwrap_or_else(|| {
+            let id = self.start(Image { pid: record.pid, ..Image::default() });
+            self.by_pid.entry(record.pid).or_default().rotate_right(1);
+            id
+        });
+        if self.image(owner).latest.within(record.span).next().is_none() {
+            self.add_to(owner, record, 0, origin);
+            self.image_mut(owner).maps.rotate_right(1);
+        }
+    }
+
+    fn add_to(&mut self, owner: ImageId, record: Mmap, time: u64, origin: Origin) {
         let id = MapId(self.maps.len() as u32);
         let (image, mut under) = (self.image_mut(owner), Vec::new());
         if record.is_code() {
@@ -212,6 +230,13 @@ impl Timeline {
         let images = self.by_pid.get(&pid).map_or(&[][..], |images| images);
         let (found, during) = entry_at(images, time, |&id| self.image(id).since);
         (found.copied(), during)
+    }
+
+    /// Every address space that `pid` had between two times.
+    pub fn images_during(&self, pid: Pid, first: u64, last: u64) -> &[ImageId] {
+        let images = self.by_pid.get(&pid).map_or(&[][..], |images| images);
+        let until = |time: u64| images.partition_point(|&id| self.image(id).since <= time);
+        &images[until(first).saturating_sub(1)..until(last)]
     }
 
     /// The name of a thread at `time`, and for how long it has it.

@@ -66,10 +66,23 @@ pub(super) struct Look<'a> {
 
 impl Resolver {
     pub fn observe(&self, process: &Process) -> Result<Observation> {
-        let mappings = process.mappings()?;
+        let before = process.mappings()?;
+        let seen = self.look(process, &before);
+        // An exec during the look takes the old program's memory away.
+        let failed =
+            seen.regions.iter().any(|region| region.outcome.is_err() && region.mapping.backing() != Backing::Anonymous);
+        let vdso =
+            |all: &[Mapping]| all.iter().find(|mapping| mapping.backing() == Backing::Vdso).map(|vdso| vdso.span);
+        match failed.then(|| process.mappings().ok()).flatten() {
+            Some(after) if vdso(&after) != vdso(&before) => Ok(self.look(process, &after)),
+            _ => Ok(seen),
+        }
+    }
+
+    fn look(&self, process: &Process, mappings: &[Mapping]) -> Observation {
         let time = clock::now();
         let around = Surroundings::of(process);
-        let look = Look { resolver: self, process, around: &around, mappings: &mappings };
+        let look = Look { resolver: self, process, around: &around, mappings };
         // The sentry has a copy of the stub code too.
         let sandbox = around.sandbox.clone().or_else(|| gvisor::Sandbox::of_sentry(process));
         let (mut regions, mut loose) = (Vec::<Region<_>>::new(), Vec::new());
@@ -125,7 +138,7 @@ impl Resolver {
         };
         let has_jit = regions.iter().any(|region| region.outcome.is_err());
         let jit = has_jit.then(|| look.jit_map()).flatten().map(Binary::from_map);
-        Ok(Observation { process: process.clone(), identity, sighting, regions, jit, exited: after.is_none() })
+        Observation { process: process.clone(), identity, sighting, regions, jit, exited: after.is_none() }
     }
 
     /// Says what a user should know about how a file was found.

@@ -1,5 +1,6 @@
 //! The one resolver: from a mapping to its binary, and from an address to its frames or a reason.
 
+mod dropped;
 pub(crate) mod kernel;
 mod live;
 mod loose;

@@ -10,7 +10,7 @@ use crate::perfdata::record::{FileId, Mmap};
 use crate::process::gvisor;
 use crate::process::maps::Backing;
 use crate::process::recording::Session;
-use crate::process::timeline::{ImageId, MapId, Timeline};
+use crate::process::timeline::{ImageId, MapId, Mapped, Timeline};
 use crate::reason::{Miss, Reason};
 use crate::store::perf_map;
 use crate::symbols::Binary;
@@ -111,21 +111,17 @@ impl<'a> Replay<'a> {
     /// Takes in the mappings that were added to the session since the last call.
     pub fn catch_up(&mut self) {
         self.session.settle();
-        let new = &self.session.timeline.maps[self.indexed..];
-        if new.is_empty() {
-            return;
+        if self.indexed < self.timeline().maps.len() {
+            self.witnesses.forget();
+            self.provenance.take();
+            self.host_files.get_mut().clear();
+            self.link_workers();
         }
-        for mapped in new {
-            self.files_at
-                .entry(mapped.record.name.clone())
-                .or_default()
-                .insert(mapped.record.file.without_generation());
+        self.restore_dropped();
+        for Mapped { record, .. } in &self.session.timeline.maps[self.indexed..] {
+            self.files_at.entry(record.name.clone()).or_default().insert(record.file.without_generation());
         }
-        self.indexed = self.session.timeline.maps.len();
-        self.witnesses.forget();
-        self.provenance.take();
-        self.host_files.get_mut().clear();
-        self.link_workers();
+        self.indexed = self.timeline().maps.len();
     }
 
     /// Under systrap, a stub that never maps anything runs code in its parent's memory.

@@ -134,12 +134,13 @@ impl Resolver {
     }
 
     /// Everything that stock perf needs to name, annotate and unwind `placed`.
-    fn cache_entry(&self, placed: &Placed) -> io::Result<CacheEntry> {
+    fn cache_entry(&self, placed: &Placed, unwind: bool) -> io::Result<CacheEntry> {
         let (binary, table) = (&placed.binary, self.shown(&placed.binary));
         let code = binary.elf.as_ref().filter(|elf| elf.has_code()).map(|elf| elf.blob.clone());
         let known = code.as_ref().and_then(|code| self.store().ok()?.known_digest(code));
         let digest = code.as_ref().map(|code| known.map_or_else(|| code.digest(), Ok)).transpose()?;
-        let shape = binary.elf.as_ref().map_or_else(Shape::flat, Shape::of);
+        let shape =
+            binary.elf.as_ref().map_or_else(Shape::flat, if unwind { Shape::with_unwind_tables } else { Shape::of });
         let dwarf = binary.elf.as_ref().and_then(|elf| binary.debug().with_dwarf(elf));
         let functions = table.entries().iter().map(|entry| (entry.span, table.label(entry, &placed.name)));
         let mut symbols = SymbolFile::new(&shape, functions, digest, dwarf);
@@ -148,8 +149,9 @@ impl Resolver {
     }
 
     /// Puts `placed` into a cache of perf's. `None` if its files could not be read to the end.
-    pub fn publish(&self, placed: &Placed, cache: &PerfCache) -> Result<Option<BuildId>> {
-        let published = self.cache_entry(placed).and_then(|entry| {
+    /// `unwind` is whether perf will unwind stacks through it.
+    pub fn publish(&self, placed: &Placed, cache: &PerfCache, unwind: bool) -> Result<Option<BuildId>> {
+        let published = self.cache_entry(placed, unwind).and_then(|entry| {
             let stored =
                 entry.binary.as_ref().and_then(|code| Some(self.store().ok()?.object_path(code.known_digest()?)));
             cache.add_entry(&entry, stored.as_deref()).map(|()| entry.id)

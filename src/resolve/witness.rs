@@ -8,7 +8,7 @@ use crate::log;
 use crate::process::Process;
 use crate::process::timeline::{ImageId, LATEST, Timeline};
 use crate::reason::{Attempt, Miss, Reason};
-use crate::store::snapshot::{Identity, Lifetime, SavedBinary, Sighting, Snapshot};
+use crate::store::snapshot::{Identity, Lifetime, Placement, SavedBinary, Sighting, Snapshot};
 use crate::store::{Store, read_snapshot};
 use crate::symbols::Binary;
 use rustc_hash::FxHashMap;
@@ -80,6 +80,23 @@ impl Witness {
         Self::new(snapshot.process.clone(), snapshot.sightings.clone(), regions.collect(), jit)
     }
 
+    /// Takes the snapshot's copy of each binary that has more debug files there, as after `--debug-dir`.
+    fn borrow_debug_files(&mut self, snapshot: &Self) {
+        for region in
+            self.regions.iter_mut().map(|life| &mut life.region).filter(|_| self.identity.id == snapshot.identity.id)
+        {
+            let Ok(Placement { binary: handle, .. }) = &mut region.outcome else { continue };
+            let earlier = snapshot.overlapping(region.mapping.span).max_by_key(|life| life.last);
+            if let Some(Ok(Placement { binary: Handle::Saved(saved), .. })) = earlier.map(|life| &life.region.outcome)
+                && let Handle::Open(open) = handle
+                && saved.debug_files().count() > open.debug().iter().count()
+                && open.elf.as_ref().is_some_and(|elf| elf.blob.digest().ok() == Some(saved.file))
+            {
+                *handle = Handle::Saved(saved.clone());
+            }
+        }
+    }
+
     pub fn overlapping(&self, span: Span<ProcessAddr>) -> impl Iterator<Item = &Lifetime<Handle>> {
         let end = self.regions.partition_point(|life| life.region.mapping.span.start < span.end);
         let start = self.reach[..end].partition_point(|&reach| reach <= span.start);
@@ -134,12 +151,14 @@ impl<'a> Witnesses<'a> {
             Store::snapshots(boots.iter().filter(|(boot, _)| provenance.may_be(boot)).map(|(_, folder)| folder))
         });
         let process = provenance.is_local.then(|| self.resolver.proc.process(pid).ok()).flatten();
-        let live = process.and_then(|process| self.resolver.observe(&process).ok()).map(Witness::of_live);
+        let mut live = process.and_then(|process| self.resolver.observe(&process).ok()).map(Witness::of_live);
         let saved = snapshots.get(&pid).into_iter().flatten().filter_map(|path| {
             let snapshot = read_snapshot(path)
                 .inspect_err(|error| log::warn(format!("the snapshot {} is skipped: {error}", path.display())));
             Some(Witness { boot: path.parent().map(Into::into), ..Witness::of_snapshot(snapshot.ok()?, store?) })
         });
+        let saved: Vec<_> = saved.collect();
+        live.iter_mut().for_each(|live| saved.iter().for_each(|saved| live.borrow_debug_files(saved)));
         let all: Rc<[_]> = live.into_iter().chain(saved).map(Rc::new).collect();
         self.by_pid.borrow_mut().insert(pid, all.clone());
         all

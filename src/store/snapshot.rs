@@ -131,6 +131,12 @@ pub(crate) struct SavedBinary {
     pub perf_finds_debug: bool,
 }
 
+impl SavedBinary {
+    pub fn debug_files(&self) -> impl Iterator<Item = &Digest> {
+        self.debug.iter().chain(&self.supplement).chain(&self.split)
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Snapshot {
     pub version: u32,
@@ -176,9 +182,7 @@ impl Snapshot {
     }
 
     pub fn objects(&self) -> impl Iterator<Item = Digest> {
-        let files = self.binaries.iter().flat_map(|saved| {
-            [&saved.file].into_iter().chain(&saved.debug).chain(&saved.supplement).chain(&saved.split)
-        });
+        let files = self.binaries.iter().flat_map(|saved| [&saved.file].into_iter().chain(saved.debug_files()));
         files.copied().chain(self.jit_map)
     }
 

@@ -1,45 +1,87 @@
 //! Functions from DWARF.
 
 use super::merge::Inputs;
+use super::metered::{Meter, Reader, charge};
 use super::{DebugFiles, Function, Source, plt};
 use crate::addr::{ElfAddr, Span, overlapping};
 use crate::elf::Elf;
 use crate::limits;
 use crate::text::Name;
-use gimli::{AttributeValue, DwoId, Reader as _, RunTimeEndian, SectionId};
-use rustc_hash::FxHashMap;
+use gimli::{AttributeValue, DwoId, Reader as _, RunTimeEndian, Section as _, SectionId};
+use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
 use std::sync::Arc;
 
-pub(super) type Reader = gimli::EndianReader<RunTimeEndian, Bytes>;
 pub(super) type Dwarf = gimli::Dwarf<Reader>;
 type Unit = gimli::Unit<Reader>;
 type Die = gimli::DebuggingInformationEntry<Reader>;
-type Bytes = Arc<[u8]>;
 
 pub(super) fn endian(elf: &Elf) -> RunTimeEndian {
     if elf.endian == object::Endianness::Little { RunTimeEndian::Little } else { RunTimeEndian::Big }
 }
 
 fn section(elf: &Elf, name: Option<&str>) -> Reader {
-    // Variables' locations and macros are large, and name no code.
-    let wanted = name.filter(|name| !name.starts_with(".debug_loc") && !name.starts_with(".debug_mac"));
-    Reader::new(wanted.and_then(|name| elf.data_of(name)).unwrap_or_default().into(), endian(elf))
+    let bytes = name.and_then(|name| charge(1).ok().and_then(|()| elf.data_of(name)));
+    // Nearly all that is read from a line program is kept, at many times its size.
+    let price = if name.is_some_and(|name| name.starts_with(".debug_line")) { 4 } else { 1 };
+    Reader::new(bytes.filter(|bytes| charge(bytes.len() / 4).is_ok()).unwrap_or_default(), endian(elf), price)
 }
 
 fn load(elf: &Elf, name: fn(SectionId) -> Option<&'static str>) -> Dwarf {
-    let Ok(dwarf) = Dwarf::load(|id| Ok::<_, Infallible>(section(elf, name(id))));
+    // Variables' locations and macros are large, and name no code. A package's index does need them.
+    let wanted = |name: &&str| !name.starts_with(".debug_loc") && !name.starts_with(".debug_mac");
+    let Ok(dwarf) = Dwarf::load(|id| Ok::<_, Infallible>(section(elf, name(id).filter(wanted))));
+    with_abbreviations(dwarf)
+}
+
+/// Parses each table of abbreviations once, however many units share it. A unit whose table is
+/// unsound gets an empty one, and so has no entries.
+fn with_abbreviations(mut dwarf: Dwarf) -> Dwarf {
+    /// A unit of a dozen bytes takes most of a kilobyte once parsed.
+    const UNIT_COST: usize = 128;
+    let (mut headers, mut seen) = (dwarf.units(), BTreeSet::new());
+    while let (Ok(()), Ok(Some(header))) = (charge(UNIT_COST), headers.next()) {
+        let offset = header.debug_abbrev_offset();
+        if seen.insert(offset.0) {
+            let sound = check_abbreviations(dwarf.debug_abbrev.reader().clone(), offset.0);
+            let table = sound.and_then(|()| dwarf.debug_abbrev.abbreviations(offset).ok());
+            dwarf.abbreviations_cache.set::<Reader>(offset, Arc::new(table.unwrap_or_default()));
+        }
+    }
     dwarf
+}
+
+/// Attributes that take no bytes in an entry cost time that the meter cannot see, so they must be few.
+fn check_abbreviations(mut table: Reader, offset: usize) -> Option<()> {
+    const MOST_EMPTY: usize = 24;
+    table.skip(offset).ok()?;
+    while !table.is_empty() && table.read_uleb128().ok()? != 0 {
+        let (_tag, _has_children, mut empty) = (table.read_uleb128().ok()?, table.read_u8().ok()?, 0);
+        while let (_name, form @ 1..) = (table.read_uleb128().ok()?, table.read_uleb128_u16().ok()?) {
+            let form = gimli::DwForm(form);
+            if form == gimli::DW_FORM_implicit_const {
+                table.skip_leb128().ok()?;
+            }
+            empty += usize::from(matches!(form, gimli::DW_FORM_implicit_const | gimli::DW_FORM_flag_present));
+        }
+        (empty <= MOST_EMPTY).then_some(())?;
+    }
+    Some(())
 }
 
 /// A binary's DWARF, with the parts of it that are in other files.
 pub(super) struct DebugInfo {
     pub main: Arc<Dwarf>,
     packages: Vec<gimli::DwarfPackage<Reader>>,
-    objects: FxHashMap<DwoId, Elf>,
+    objects: BTreeMap<u64, Elf>,
 }
 
 impl DebugInfo {
+    /// What loading and reading it may cost.
+    pub fn meter(elf: &Elf, debug: &DebugFiles) -> Meter {
+        Meter::of(debug.with_dwarf(elf).into_iter().chain(&debug.supplement).chain(&debug.split))
+    }
+
     pub fn load(elf: &Elf, debug: &DebugFiles) -> Option<Self> {
         let mut main = load(debug.with_dwarf(elf)?, |id| Some(id.name()));
         if let Some(supplement) = &debug.supplement {
@@ -51,7 +93,7 @@ impl DebugInfo {
             gimli::DwarfPackage::load(|id| Ok::<_, gimli::Error>(section(file, id.dwo_name())), section(file, None))
                 .ok()
         };
-        let objects = objects.into_iter().filter_map(|file| Some((split_id(file)?, file.clone())));
+        let objects = objects.into_iter().filter_map(|file| Some((split_id(file)?.0, file.clone())));
         Some(Self {
             main: Arc::new(main),
             packages: packages.into_iter().filter_map(package).collect(),
@@ -61,11 +103,13 @@ impl DebugInfo {
 
     /// The rest of a skeleton unit.
     pub fn split(&self, id: DwoId) -> Option<Dwarf> {
-        self.packages.iter().find_map(|package| package.find_cu(id, &self.main).ok()?).or_else(|| {
-            let mut dwarf = load(self.objects.get(&id)?, SectionId::dwo_name);
-            dwarf.make_dwo(&self.main);
-            Some(dwarf)
-        })
+        self.packages.iter().find_map(|package| package.find_cu(id, &self.main).ok()?).map(with_abbreviations).or_else(
+            || {
+                let mut dwarf = load(self.objects.get(&id.0)?, SectionId::dwo_name);
+                dwarf.make_dwo(&self.main);
+                Some(dwarf)
+            },
+        )
     }
 }
 
@@ -76,9 +120,11 @@ fn units(dwarf: &Dwarf) -> impl Iterator<Item = Unit> {
 
 /// The ID of the unit in a `.dwo` file.
 pub(crate) fn split_id(file: &Elf) -> Option<DwoId> {
-    let mut dwarf = load(file, SectionId::dwo_name);
-    dwarf.file_type = gimli::DwarfFileType::Dwo;
-    units(&dwarf).find_map(|unit| unit.dwo_id)
+    Meter::of([file]).run(|| {
+        let mut dwarf = load(file, SectionId::dwo_name);
+        dwarf.file_type = gimli::DwarfFileType::Dwo;
+        units(&dwarf).find_map(|unit| unit.dwo_id)
+    })
 }
 
 /// The `.dwo` files that `file` refers to: each one's ID, and its path where it was compiled.
@@ -88,14 +134,15 @@ pub(crate) fn split_units(file: &Elf) -> Vec<(DwoId, Name)> {
     if file.section(".debug_addr").is_none() || !(small || file.section(".debug_gnu_pubnames").is_some()) {
         return Vec::new();
     }
-    let dwarf = load(file, |id| Some(id.name()));
+    let mut meter = Meter::of([file]);
+    let dwarf = meter.run(|| load(file, |id| Some(id.name())));
     let name = |text: Reader| Some(Name::new(text.to_slice().ok().filter(|text| text.len() < 4096)?));
     let path = |unit: Unit| {
         let file = name(dwarf.attr_string(&unit, unit.dwo_name().ok()??).ok()?)?;
         let folder = unit.comp_dir.clone().and_then(name).unwrap_or_default();
         Some((unit.dwo_id?, Name::of_path(&folder.as_path().join(file.as_path()))))
     };
-    units(&dwarf).filter_map(path).take(1 << 16).collect()
+    meter.run(|| units(&dwarf).filter_map(path).take(1 << 16).collect())
 }
 
 /// Reading DWARF is slow, and pointless when the symbol tables have left no function out.
@@ -115,21 +162,14 @@ pub(super) fn functions(inputs: &Inputs<'_>) -> Vec<Function<'static>> {
     let Some(file) = inputs.debug.with_dwarf(inputs.elf) else { return Vec::new() };
     let sections = file.sections.iter().filter(|section| section.is_code() && !plt::is_plt(&section.name));
     let text: Vec<_> = sections.map(|section| section.in_memory()).take(256).collect();
-    let Some(info) = is_needed(inputs, &text).then(|| DebugInfo::load(inputs.elf, inputs.debug)).flatten() else {
+    if !is_needed(inputs, &text) {
         return Vec::new();
-    };
-    // Ranges and names can be shared, so a small file could otherwise cost without bound.
-    let budget = file.blob.len().saturating_mul(64).min(limits::NAMES as u64) as usize + (16 << 20);
-    let mut collector = Collector { text, found: Vec::new(), budget };
-    let main = Units::new(&info.main, info.main.sup());
-    for unit in &main.own {
-        collector.add(&main, unit);
-        if let Some(split) = unit.dwo_id.and_then(|id| info.split(id)) {
-            let mut rest = Units::new(&split, None);
-            rest.own.iter_mut().for_each(|part| part.copy_relocated_attributes(unit));
-            rest.own.iter().for_each(|part| collector.add(&rest, part));
-        }
     }
+    // Ranges and names can be shared, so a small file could otherwise cost without bound.
+    let budget = file.blob.len().saturating_mul(16).min(limits::NAMES as u64) as usize + (16 << 20);
+    let mut collector = Collector { text, found: Vec::new(), budget };
+    let mut meter = DebugInfo::meter(inputs.elf, inputs.debug);
+    meter.run(|| DebugInfo::load(inputs.elf, inputs.debug).map(|info| collector.add_all(&info)));
     collector.found
 }
 
@@ -181,6 +221,18 @@ struct Collector {
 }
 
 impl Collector {
+    fn add_all(&mut self, info: &DebugInfo) {
+        let main = Units::new(&info.main, info.main.sup());
+        for unit in &main.own {
+            self.add(&main, unit);
+            if let Some(split) = unit.dwo_id.and_then(|id| info.split(id)) {
+                let mut rest = Units::new(&split, None);
+                rest.own.iter_mut().for_each(|part| part.copy_relocated_attributes(unit));
+                rest.own.iter().for_each(|part| self.add(&rest, part));
+            }
+        }
+    }
+
     fn add(&mut self, units: &Units<'_>, unit: &Unit) {
         let mut dies = unit.entries();
         while let Ok(Some(die)) = dies.next_dfs() {

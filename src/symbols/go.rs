@@ -7,8 +7,8 @@ use crate::elf::Elf;
 use crate::limits;
 use crate::text::until_nul;
 use object::elf::PF_W;
-use rustc_hash::FxHashMap;
 use std::cell::OnceCell;
+use std::collections::BTreeMap;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Layout {
@@ -30,35 +30,40 @@ struct Table<'a> {
     values_at: usize,
     functions_at: usize,
     /// Pointers that a PIE's loader fills in. lld leaves zeros in the file.
-    relocated: OnceCell<FxHashMap<ElfAddr, u64>>,
+    relocated: &'a Relocated,
 }
 
+/// Not a hash table, since the file chooses the keys.
+type Relocated = OnceCell<BTreeMap<ElfAddr, u64>>;
+
 pub(super) fn functions(inputs: &Inputs<'_>) -> Vec<Function<'static>> {
-    let elf = inputs.elf;
+    let (elf, relocated) = (inputs.elf, Relocated::new());
     let named = elf.sections.iter().find(|section| section.name.ends_with(".gopclntab") && section.has_bytes());
     if let Some(section) = named {
-        return parse(elf, section.addr, &elf.data(section).unwrap_or_default()).unwrap_or_default();
+        let bytes = elf.data(section).unwrap_or_default();
+        return Table::new(elf, section.addr, &bytes, &relocated)
+            .and_then(|table| table.functions())
+            .unwrap_or_default();
     }
     // An external linker merges the table into another section, so look for its header.
     let marked = elf.sections.iter().any(|section| matches!(&*section.name, ".go.buildinfo" | ".note.go.buildid"));
     if !marked && elf.section(".text").is_some() {
         return Vec::new();
     }
+    let mut tries = 0..16;
     let search = |segment: &crate::elf::Segment| {
         let bytes = elf.blob.read(segment.offset.0, segment.file_size).ok()?;
         let headers = memchr::memmem::find_iter(&bytes, b"\xff\xff\xff\0\0").filter_map(|at| at.checked_sub(1));
-        let tables = headers.filter_map(|at| Table::new(elf, segment.addr.plus(at as u64), &bytes[at..]));
-        tables.take(16).find_map(|table| table.functions())
+        let tables = headers.filter_map(|at| Table::new(elf, segment.addr.plus(at as u64), &bytes[at..], &relocated));
+        // A Go program that this one carries as data has a table too, for the same addresses.
+        let mut own = tables.zip(&mut tries).map(|(table, _)| table).filter(|table| table.module().is_some());
+        own.find_map(|table| table.functions())
     };
     elf.loads().take(8).find_map(search).unwrap_or_default()
 }
 
-fn parse(elf: &Elf, addr: ElfAddr, bytes: &[u8]) -> Option<Vec<Function<'static>>> {
-    Table::new(elf, addr, bytes)?.functions()
-}
-
 impl<'a> Table<'a> {
-    fn new(elf: &'a Elf, addr: ElfAddr, bytes: &'a [u8]) -> Option<Self> {
+    fn new(elf: &'a Elf, addr: ElfAddr, bytes: &'a [u8], relocated: &'a Relocated) -> Option<Self> {
         let layout = match elf.u32(bytes)? {
             0xffff_fffa => Layout::Absolute,
             0xffff_fff0 | 0xffff_fff1 => Layout::Relative,
@@ -72,13 +77,13 @@ impl<'a> Table<'a> {
         let count = field(0)
             .filter(|count| (1..limits::SYMBOLS).contains(count) && usize::from(word_size) == elf.word_size())?;
         let (names_at, values_at, functions_at) = (offset(2)?, offset(5)?, offset(6)?);
-        let (quantum, relocated) = (quantum.into(), OnceCell::new());
+        let quantum = quantum.into();
         Some(Self { elf, addr, bytes, layout, quantum, count, names_at, values_at, functions_at, relocated })
     }
 
-    fn relocated(&self) -> &FxHashMap<ElfAddr, u64> {
+    fn relocated(&self) -> &BTreeMap<ElfAddr, u64> {
         self.relocated.get_or_init(|| {
-            let mut pointers = FxHashMap::default();
+            let mut pointers = BTreeMap::new();
             self.elf.for_each_relocation(&mut |relocation| {
                 pointers
                     .extend(relocation.addend.filter(|_| relocation.symbol == 0).map(|value| (relocation.slot, value)));
@@ -98,22 +103,31 @@ impl<'a> Table<'a> {
     /// Where Go's own text starts, which is past the start of `.text` when C code comes first.
     fn text_start(&self) -> Option<u64> {
         let size = self.elf.word_size() as u64;
-        self.pointer_at(self.addr.plus(8 + 2 * size)).or_else(|| {
-            // Go 1.26 leaves it out. The runtime's module data points at this header, then at
-            // the names, and has the start of the text as its 23rd word.
-            let is_module =
-                |slot: &ElfAddr| self.pointer_at(slot.plus(size)) == Some(self.addr.plus(self.names_at as u64).0);
-            let data = self.elf.loads().filter(|segment| segment.flags.0 & PF_W.0 != 0).take(8);
-            let stored = data.filter_map(|segment| {
-                let bytes = self.elf.blob.read(segment.offset.0, segment.file_size).ok()?;
-                let words = bytes.chunks_exact(size as usize).zip(0..);
-                let slots = words.filter(|(word, _)| self.elf.word(word) == Some(self.addr.0));
-                slots.map(|(_, index)| segment.addr.plus(index * size)).take(64).find(is_module)
-            });
-            let loaded =
-                || self.relocated().iter().filter(|(_, to)| **to == self.addr.0).map(|(slot, _)| *slot).find(is_module);
-            self.pointer_at({ stored }.next().or_else(loaded)?.plus(22 * size))
-        })
+        // Go 1.26 leaves it out of the header. It is also the 23rd word of the module data.
+        self.pointer_at(self.addr.plus(8 + 2 * size)).or_else(|| self.pointer_at(self.module()?.plus(22 * size)))
+    }
+
+    /// The runtime's module data, which points at this header and then at the names.
+    fn module(&self) -> Option<ElfAddr> {
+        let size = self.elf.word_size() as u64;
+        let is_module =
+            |slot: &ElfAddr| self.pointer_at(slot.plus(size)) == Some(self.addr.plus(self.names_at as u64).0);
+        let data = self.elf.loads().filter(|segment| segment.flags.0 & PF_W.0 != 0).take(8);
+        let stored = data.filter_map(|segment| {
+            let bytes = self.elf.blob.read(segment.offset.0, segment.file_size).ok()?;
+            let words = bytes.chunks_exact(size as usize).zip(0..);
+            let slots = words.filter(|(word, _)| self.elf.word(word) == Some(self.addr.0));
+            slots.map(|(_, index)| segment.addr.plus(index * size)).take(64).find(is_module)
+        });
+        let loaded = || {
+            self.relocated()
+                .iter()
+                .filter(|(_, to)| **to == self.addr.0)
+                .map(|(slot, _)| *slot)
+                .take(64)
+                .find(is_module)
+        };
+        { stored }.next().or_else(loaded)
     }
 
     fn functions(&self) -> Option<Vec<Function<'static>>> {
@@ -129,6 +143,7 @@ impl<'a> Table<'a> {
             }
         };
         let (mut found, mut budget) = (Vec::new(), 8 * self.bytes.len());
+        let mut code = None::<Span<ElfAddr>>;
         for index in 0..self.count {
             // One more entry than there are functions marks the end of Go's text.
             let (start, next) = (ElfAddr(text).plus(field(2 * index)?), ElfAddr(text).plus(field(2 * index + 2)?));
@@ -142,8 +157,8 @@ impl<'a> Table<'a> {
             budget = budget.checked_sub(name.len())?;
             let length = self.length(self.elf.u32(record.get(12..)?)?, &mut budget).unwrap_or(u64::MAX);
             let span = Span::sized(start, length.min(next.0.checked_sub(start.0)?));
-            if !self.elf.code().any(|code| code.in_memory().covers(span)) {
-                return None;
+            if !code.is_some_and(|code| code.covers(span)) {
+                code = Some(self.elf.code().map(|code| code.in_memory()).find(|code| code.covers(span))?);
             }
             found.push(Function { span, name: name.to_vec().into(), source: Source::Pclntab });
         }

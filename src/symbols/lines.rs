@@ -1,6 +1,7 @@
 //! Source lines and inlined calls.
 
-use super::dwarf::{DebugInfo, Reader};
+use super::dwarf::DebugInfo;
+use super::metered::{Meter, Reader};
 use super::{DebugFiles, Frame};
 use crate::addr::ElfAddr;
 use crate::elf::Elf;
@@ -12,33 +13,50 @@ use std::sync::Arc;
 pub(super) struct Lines {
     info: DebugInfo,
     context: addr2line::Context<Reader>,
+    meter: Meter,
 }
 
 impl Lines {
     pub fn load(elf: &Elf, debug: &DebugFiles) -> Option<Self> {
-        let info = DebugInfo::load(elf, debug)?;
-        Some(Self { context: addr2line::Context::from_arc_dwarf(info.main.clone()).ok()?, info })
+        let mut meter = DebugInfo::meter(elf, debug);
+        let info = meter.run(|| DebugInfo::load(elf, debug))?;
+        let context = meter.run(|| addr2line::Context::from_arc_dwarf(info.main.clone())).ok()?;
+        Some(Self { info, context, meter })
     }
 
     /// The innermost call first. Names are still mangled.
-    pub fn frames(&self, addr: ElfAddr) -> Vec<Frame> {
-        let mut lookup = self.context.find_frames(addr.0);
-        let frames = loop {
-            match lookup {
-                LookupResult::Output(frames) => break frames,
-                LookupResult::Load { load, continuation } => {
-                    lookup = continuation.resume(self.info.split(load.dwo_id).map(Arc::new));
-                }
-            }
-        };
-        let Ok(mut frames) = frames else { return Vec::new() };
-        let text = |bytes: &[u8]| printable(&bytes[..bytes.len().min(limits::NAME)]).into_owned();
-        let frames = std::iter::from_fn(|| frames.next().ok()?).take(limits::FRAMES).map(|frame| Frame {
-            function: frame.function.map(|function| text(function.name.bytes())).unwrap_or_default(),
-            file: frame.location.as_ref().and_then(|location| location.file).map(|file| text(file.as_bytes())),
-            line: frame.location.and_then(|location| location.line),
-            inlined: true,
-        });
-        frames.collect()
+    pub fn frames(&mut self, addr: ElfAddr) -> Vec<Frame> {
+        // addr2line adds one to the address.
+        if addr.0 == u64::MAX {
+            return Vec::new();
+        }
+        self.meter.run(|| frames(&self.info, &self.context, addr))
     }
+}
+
+fn frames(info: &DebugInfo, context: &addr2line::Context<Reader>, addr: ElfAddr) -> Vec<Frame> {
+    let mut lookup = context.find_frames(addr.0);
+    let frames = loop {
+        match lookup {
+            LookupResult::Output(frames) => break frames,
+            LookupResult::Load { load, continuation } => {
+                lookup = continuation.resume(info.split(load.dwo_id).map(Arc::new));
+            }
+        }
+    };
+    let Ok(mut frames) = frames else { return Vec::new() };
+    let text = |bytes: &[u8]| printable(&bytes[..bytes.len().min(limits::NAME)]).into_owned();
+    let frames = std::iter::from_fn(|| frames.next().ok()?).take(limits::FRAMES).map(|frame| Frame {
+        function: frame.function.map(|function| text(function.name.bytes())).unwrap_or_default(),
+        file: frame.location.as_ref().and_then(|location| location.file).map(|file| text(file.as_bytes())),
+        line: frame.location.and_then(|location| location.line),
+        inlined: true,
+    });
+    // Every frame can bear the same long name. Without its outer frames a list would mislead.
+    let mut budget = 16 * limits::NAME;
+    let afford = |frame: Frame| {
+        budget = budget.checked_sub(frame.function.len() + frame.file.as_ref().map_or(0, String::len))?;
+        Some(frame)
+    };
+    frames.map(afford).collect::<Option<_>>().unwrap_or_default()
 }

@@ -2,6 +2,7 @@
 
 use super::{Source, SymbolTable};
 use crate::addr::{ElfAddr, ProcessAddr, Span, SpanMap};
+use crate::limits;
 use crate::text::{hex, lines, word};
 
 /// A map file's functions, at their addresses in the process, and how many lines were not one.
@@ -17,7 +18,13 @@ pub(crate) fn parse(text: &[u8]) -> (SymbolTable, usize) {
             None => malformed += 1,
         }
     }
-    (SymbolTable::new(functions.iter().map(|(span, name)| (span, name, Source::JitMap))), malformed)
+    // Later lines can cut a function into many pieces, each with a copy of its name.
+    let mut budget = text.len() + limits::REPEATED_NAMES;
+    let pieces = functions.iter().map(|(span, name)| {
+        let name = budget.checked_sub(name.len()).map(|left| budget = left).map_or(&[][..], |()| name);
+        (span, name, Source::JitMap)
+    });
+    (SymbolTable::new(pieces), malformed)
 }
 
 pub(crate) fn write_line(out: &mut Vec<u8>, span: Span<ProcessAddr>, name: &str) {

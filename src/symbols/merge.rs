@@ -103,6 +103,13 @@ fn sizeless_symbols(inputs: &Inputs<'_>) -> Vec<Function<'static>> {
     functions.collect()
 }
 
+/// A part of `function`. Once `spare` bytes of names have been repeated, later parts go by their address.
+fn piece<'a>(function: &Function<'a>, span: Span<ElfAddr>, spare: &mut usize) -> Function<'a> {
+    let cost = if span.start == function.span.start { 0 } else { function.name.len() };
+    let name = spare.checked_sub(cost).map(|left| *spare = left).map(|()| function.name.clone());
+    Function { span, name: name.unwrap_or_default(), source: function.source }
+}
+
 /// Sorts functions and removes their overlaps: an inner one cuts a hole in the outer one.
 fn flatten(mut functions: Vec<Function<'_>>) -> Vec<Function<'_>> {
     functions.retain(|function| !function.span.is_empty());
@@ -112,12 +119,13 @@ fn flatten(mut functions: Vec<Function<'_>>) -> Vec<Function<'_>> {
     functions.sort_by_key(|function| (function.span.start, Reverse(function.span.end)));
     functions.dedup_by_key(|function| function.span);
     let (mut flat, mut open, mut at) = (Vec::with_capacity(functions.len()), Vec::<&Function>::new(), ElfAddr(0));
+    let mut spare = crate::limits::REPEATED_NAMES;
     for next in functions.iter().map(Some).chain([None]) {
         let until = next.map_or(ElfAddr(u64::MAX), |next| next.span.start);
         while let Some(&inner) = open.last() {
             let span = Span { start: at, end: inner.span.end.min(until) };
             if !span.is_empty() {
-                flat.push(Function { span, ..inner.clone() });
+                flat.push(piece(inner, span, &mut spare));
                 at = span.end;
             }
             if inner.span.end > until {
@@ -133,11 +141,11 @@ fn flatten(mut functions: Vec<Function<'_>>) -> Vec<Function<'_>> {
 
 /// Adds the parts of `more` that `named` does not cover.
 fn fill<'a>(named: &mut Vec<Function<'a>>, more: Vec<Function<'a>>) {
-    let mut added = Vec::new();
+    let (mut added, mut spare) = (Vec::new(), crate::limits::REPEATED_NAMES);
     for function in more {
         let taken = overlapping(named, function.span, |other| other.span);
         let gaps = function.span.minus(taken.iter().map(|other| other.span));
-        added.extend(gaps.into_iter().map(|span| Function { span, ..function.clone() }));
+        added.extend(gaps.into_iter().map(|span| piece(&function, span, &mut spare)));
     }
     if !added.is_empty() {
         named.append(&mut added);

@@ -7,6 +7,7 @@ pub(crate) mod kallsyms;
 mod lines;
 pub(crate) mod map_file;
 mod merge;
+mod metered;
 mod plt;
 mod table;
 

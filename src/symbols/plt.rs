@@ -8,8 +8,12 @@ use super::{Function, Source};
 use crate::addr::{Address, ElfAddr, Span};
 use crate::elf::symtab::{Kind, Symtab};
 use crate::elf::{Elf, reloc::Relocation};
+use crate::limits;
 use object::elf;
-use rustc_hash::FxHashMap;
+use std::collections::BTreeMap;
+
+/// More than any linker makes.
+const MOST_STUBS: usize = 1 << 20;
 
 pub(super) fn is_plt(section: &str) -> bool {
     matches!(section, ".plt" | ".plt.sec" | ".plt.got" | ".plt.bnd" | ".iplt")
@@ -19,7 +23,8 @@ pub(super) fn functions(inputs: &Inputs<'_>) -> Vec<Function<'static>> {
     let stubs = stubs(inputs.elf);
     let slots = stubs.iter().map(|(_, slot)| *slot);
     let Some((lowest, highest)) = slots.clone().min().zip(slots.max()) else { return Vec::new() };
-    let mut targets = FxHashMap::default();
+    // The file chooses the keys, and could make them collide in a fast hash table.
+    let mut targets = BTreeMap::new();
     inputs.elf.for_each_relocation(&mut |relocation| {
         if (lowest..=highest).contains(&relocation.slot) {
             targets.insert(relocation.slot, relocation);
@@ -36,8 +41,10 @@ pub(super) fn functions(inputs: &Inputs<'_>) -> Vec<Function<'static>> {
         }
         index => imports.as_ref()?.name(index),
     };
-    let named = stubs.into_iter().filter_map(|(span, slot)| {
-        let name = name(targets.get(&slot)?)?;
+    let mut budget = limits::REPEATED_NAMES + 2 * inputs.elf.blob.len() as usize;
+    let named = stubs.into_iter().filter_map(|(span, slot)| Some((span, name(targets.get(&slot)?)?)));
+    let named = named.map_while(|(span, name)| {
+        budget = budget.checked_sub(name.len())?;
         Some(Function { span, name: [&name[..name.len().min(4096)], b"@plt"].concat().into(), source: Source::Plt })
     });
     named.collect()
@@ -51,7 +58,7 @@ fn stubs(file: &Elf) -> Vec<(Span<ElfAddr>, ElfAddr)> {
     for section in sections.take(8) {
         let code = file.data(section).unwrap_or_default();
         let mut at = 0;
-        while let Some(rest) = code.get(at..).filter(|rest| !rest.is_empty()) {
+        while let Some(rest) = code.get(at..).filter(|rest| !rest.is_empty() && stubs.len() < MOST_STUBS) {
             let start = section.addr.plus(at as u64);
             let stub = match file.machine {
                 elf::EM_X86_64 | elf::EM_386 => x86(rest, start, (file.machine == elf::EM_386).then_some(got)),

@@ -4,6 +4,7 @@
 //! - nm lists every alias, and we one for each address.
 //! - nm gives a version (`@@GLIBC_2.2.5`), and we do not.
 //! - A symbol that lies inside a longer one, with no size of its own, is a label and not a function.
+//! - llvm-symbolizer prefers a label with no type, in the code or even in `.debug_info`, to the function around it.
 //! - We also have PLT stubs, functions from debug files, and `file+0x…` for unnamed ones.
 //! - Go's symbol table has `.abi0` on assembly functions and markers that are no functions; its
 //!   pclntab has neither, and spells type arguments and `·` its own way.
@@ -67,14 +68,20 @@ fn several_hundred_files_agree_with_nm_and_llvm_symbolizer() {
         }
         // The last byte of each function, by another implementation.
         lab.write("probes", probes.iter().map(|(addr, _)| format!("{addr:#x}\n")).collect::<String>());
-        let answers = lab.sh(&format!("llvm-symbolizer --no-demangle --no-inlines --output-style=GNU --debug-file-directory=/none -e '{file}' < probes")).stdout;
-        for ((addr, aliases), answer) in probes.iter().zip(answers.lines().step_by(2)) {
+        let answers = lab
+            .sh(&format!(
+                "llvm-symbolizer --no-demangle --no-inlines --debug-file-directory=/none -e '{file}' < probes"
+            ))
+            .stdout;
+        for ((addr, aliases), answer) in probes.iter().zip(answers.lines().step_by(3)) {
             let (name, first) = (name_at(&ours, *addr), name_at(&ours, *theirs.range(..=addr).next_back().unwrap().0));
             assert_eq!(name, first, "{file}: the function ends before {addr:#x}");
             let known = answer == "??"
                 || name == Some(answer)
                 || aliases.iter().any(|(alias, _)| answer.split('@').next() == Some(alias));
-            assert!(known, "{file}: {addr:#x} is in {name:?} for us and in {answer} for llvm-symbolizer");
+            let is_label =
+                || lab.run(&format!("nm -f sysv '{file}' | grep -F '{answer}' | grep -F NOTYPE")).status == 0;
+            assert!(known || is_label(), "{file}: {addr:#x} is in {name:?} for us and in {answer} for llvm-symbolizer");
         }
         (compared, functions) = (compared + 1, functions + theirs.len());
     }

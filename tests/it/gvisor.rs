@@ -4,11 +4,19 @@ use crate::lab;
 use crate::support::{Container, Lab, Names, name_at, parse_map, runscs, skip};
 use serde_json::json;
 
+/// Without `inject`, perf has only our map's labels for gVisor's own anonymous code, and the host's vDSO.
+#[track_caller]
+fn assert_only_labels(names: &Names) {
+    let is_named =
+        |name: &str, library: &str| name != "[unknown]" && !name.starts_with("[gvisor ") && library != "[vdso]";
+    assert!(names.share_where(is_named) < 5.0, "{names:#?}");
+}
+
 /// Maps the sandbox by its sentry, records its stubs, and checks what perf makes of them.
 fn profile(lab: &Lab, sandbox: &Container<'_>, options: &str, check: impl Fn(&Names)) {
     lab.with_each_perf(|| {
         lab.record(sandbox.map_stubs(options), "");
-        assert!(lab.names("perf.data").share("[unknown]") > 90.0);
+        assert_only_labels(&lab.names("perf.data"));
         check(lab.injected("").assert_named(99.0));
         lab.sh("perfmap-gen inject -i fixed.data -o again.data; cmp fixed.data again.data");
     });
@@ -63,7 +71,8 @@ fn a_hot_loop_in_libc() {
 
 #[test]
 fn the_guest_s_vdso() {
-    guest("cc -O1 $F/syscalls.c -o rootfs/bin/app", "exec /bin/app vdso", |names| {
+    // Until the sentry has calibrated its clock, the vDSO only makes system calls.
+    guest("cc -O1 $F/syscalls.c -o rootfs/bin/app", "sleep 3; exec /bin/app vdso", |names| {
         assert!(names.share_where(|_, library| library == "/linux-vdso.so.1") > 30.0, "{names:#?}");
     });
 }
@@ -86,7 +95,7 @@ fn the_sentry_under_a_system_call_load() {
         lab.with_each_perf(|| {
             let stubs = sandbox.map_stubs("");
             lab.sh(&format!("$PERF record $SAMPLING -o perf.data -p {},{stubs} -- sleep 1.5", sandbox.sentry()));
-            assert!(lab.names("perf.data").share("[unknown]") > 70.0);
+            assert_only_labels(&lab.names("perf.data"));
             let names = lab.injected("");
             assert!(
                 names.assert_named(99.0).share_where(|name, _| name.starts_with("gvisor.dev/gvisor/pkg/sentry/")) > 5.0,
@@ -229,7 +238,7 @@ fn two_programs_with_the_same_code_are_told_apart_or_left_unknown() {
         let stubs = sandbox.map_stubs(options).replace(',', " ");
         lab.sh(&format!("for pid in {stubs}; do cat /tmp/perf-$pid.map || true; done")).stdout
     };
-    assert_eq!(maps("").lines().find(|line| line.contains("_major")), None);
+    assert_eq!(maps("").lines().find(|line| line.ends_with("first_major") || line.ends_with("second_major")), None);
     lab.sh(&format!("perfmap-gen explain --pid {}", sandbox.sentry()))
         .prints("does not match one binary clearly")
         .prints("/bin/first: holds the same bytes");

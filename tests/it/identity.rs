@@ -107,6 +107,31 @@ fn odd_bytes_in_a_path_and_a_chroot() {
 }
 
 #[test]
+fn mappings_that_perf_drops_for_a_path_that_is_not_ascii() {
+    let lab = lab!("perf");
+    lab.sh("mkdir josé; cd josé; cc -O1 $F/split.c -o app; cc $F/launch.c -o launch; cc -O1 -shared -fPIC -DLIBRARY $F/split.c -o a.so
+        cc -O1 -shared -fPIC -DLIBRARY -DMAJOR=other_major -DMINOR=other_minor $F/split.c -o b.so");
+    let app = lab.start("josé/app");
+    lab.with_each_perf(|| {
+        for options in ["", "-z"] {
+            lab.record(app.pid, options);
+            lab.injected("").assert_split().assert_in("one_quarter", "/josé/app");
+            lab.sh("perfmap-gen inject -i fixed.data -o again.data; cmp fixed.data again.data");
+        }
+        let piped = format!("$PERF record $SAMPLING -o - -p {} -- sleep 0.3 | perfmap-gen inject -i - -o -", app.pid);
+        Names::parse(&lab.sh(&format!("{piped} | $PERF script -F ip,sym,dso -i -")).stdout).assert_split();
+
+        let mut host = lab.start("josé/launch library josé/a.so josé/b.so");
+        lab.sh(&format!("perfmap-gen --pid {}", host.pid));
+        lab.record(host.pid, "");
+        lab.injected("").assert_split();
+        host.send_line();
+        host.wait_for("ready", 2);
+        lab.injected("").assert_absent("other_major");
+    });
+}
+
+#[test]
 fn a_child_that_execs_over_its_inherited_mappings() {
     let lab = lab!("perf");
     lab.with_each_perf(|| {

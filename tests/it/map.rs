@@ -86,7 +86,13 @@ fn a_thread_id_stands_for_its_process_even_after_the_main_thread_has_exited() {
     for id in [tid.trim(), &app.pid.to_string()] {
         lab.sh(&format!("rm -f {0}; perfmap-gen --pid {id}; grep ' three_quarters' {0}", app.map_path()));
     }
-    // perf itself finds no mappings in such a process; our recorder does, and perf reads the result.
+    // perf itself finds no mappings in such a process.
+    lab.with_each_perf(|| {
+        lab.sh(&format!("perfmap-gen --pid {}", app.pid));
+        lab.record(app.pid, "");
+        lab.names("perf.data").assert_unnamed();
+        lab.injected("").assert_split().assert_in("one_quarter", "/libhot.so");
+    });
     lab.sh(&format!("perfmap-gen record -e cpu-clock:u -p {} --duration 0.4", app.pid));
     lab.names("perf.data").assert_split();
 }
@@ -181,7 +187,7 @@ fn a_process_that_exits_midway_leaves_a_whole_map_or_none() {
     lab.sh("cc -O1 $F/split.c -o app");
     for ms in 1..25 {
         let output = lab.run(&format!(
-            "rm -f map; ./app {ms} > out & until [ -s out ]; do :; done; perfmap-gen --no-save --pid $! -o map"
+            "rm -f map out; ./app {ms} > out & until [ -s out ]; do :; done; perfmap-gen --no-save --pid $! -o map"
         ));
         let map = lab.read("map");
         match output.status {

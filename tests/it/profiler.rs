@@ -20,13 +20,10 @@ fn ours(lab: &Lab, options: &str) -> Names {
 fn stock_perf_reads_our_recording_and_both_recorders_agree() {
     let lab = lab!("perf");
     lab.sh("cc -O1 $F/split.c -o original");
-    lab.sh("cp original app; PERF=/nowhere perfmap-gen record -e cpu-clock:u -o own.data -- sh -c 'exec 3< app; rm app; /proc/self/fd/3 1000; true'").says("0 lost");
     let app = deleted(&lab, "");
-    lab.sh(&format!(
-        "perfmap-gen record -e cpu-clock:u,task-clock:u -c 200000 -g -o attached.data -p {} --duration 1",
-        app.pid
-    ));
     lab.with_each_perf(|| {
+        lab.sh("cp original job; PERF=/nowhere perfmap-gen record -e cpu-clock:u -o own.data -- sh -c 'exec 3< job; rm job; /proc/self/fd/3 1000; true'").says("0 lost");
+        lab.sh(&format!("perfmap-gen record -e cpu-clock:u,task-clock:u -c 200000 -g -o attached.data -p {} --duration 1", app.pid));
         lab.names("own.data").assert_split();
         let (with_ours, with_perf) = (lab.names("attached.data"), lab.profile(&app, ""));
         // Four standard errors of the difference.
@@ -43,8 +40,8 @@ fn ctrl_c_finishes_the_file_a_kill_leaves_a_readable_one_and_losses_are_counted(
     let lab = lab!("perf");
     let app = deleted(&lab, "");
     let start = |options: &str| {
-        let record =
-            lab.spawn(&format!("rm -f perf.data; exec perfmap-gen record -e cpu-clock:u {options} -p {}", app.pid));
+        lab.sh("rm -f perf.data");
+        let record = lab.spawn(&format!("exec perfmap-gen record -e cpu-clock:u {options} -p {}", app.pid));
         lab.sh("until [ $(stat -c %s perf.data || echo 0) -gt 20000 ]; do sleep 0.05; done");
         record
     };
@@ -134,7 +131,7 @@ fn stacks_by_frame_pointers_and_by_dwarf_with_inlined_calls_and_lines() {
     }
 }
 
-/// A recording from an Arm machine, made by hand: `leaf` has no frame, and `middle` has no frame pointer.
+/// A recording as from an Arm machine, built record by record: `leaf` has no frame, and `middle` has no frame pointer.
 #[test]
 fn an_aarch64_stack_is_unwound() {
     let lab = lab!("clang" "ld.lld" "llvm-nm");
@@ -203,10 +200,10 @@ fn hostile_names_stay_text_in_every_format() {
     let name = "<script>document.title='pwned'</script>;a\nb\x1b[31m&\"c 12";
     let shown = name.replace('\n', "\\x0a").replace('\x1b', "\\x1b");
     lab.write("name", name);
-    lab.sh("cc -O1 $F/split.c -o app; objcopy --redefine-sym three_quarters=placeholder_$(printf %040d 0) app");
+    lab.sh("cc -O1 $F/split.c -o app; objcopy --redefine-sym three_quarters=placeholder_$(printf %052d 0) app");
     let mut bytes = std::fs::read(lab.path("app")).unwrap();
     let at = bytes.windows(12).position(|window| window == b"placeholder_").unwrap();
-    bytes[at..at + 52].copy_from_slice(format!("{name:\0<52}").as_bytes());
+    bytes[at..at + 64].copy_from_slice(format!("{name:\0<64}").as_bytes());
     lab.write("app", bytes);
     lab.sh("perfmap-gen record -g -e cpu-clock:u -- ./app 300");
     for format in ["table", "tree"] {

@@ -2,7 +2,7 @@
 
 use crate::hidden::deleted;
 use crate::lab;
-use crate::support::{Lab, Names, skip};
+use crate::support::{Lab, Names, perfs, skip};
 use linux_perf_data::{PerfFileReader, PerfFileRecord};
 use std::collections::BTreeMap;
 
@@ -17,8 +17,8 @@ fn all_but_mappings(lab: &Lab, name: &str) -> Vec<Vec<u8>> {
         .collect();
     while let Some(record) = record_iter.next_record(&mut perf_file).unwrap() {
         match record {
-            PerfFileRecord::EventRecord(record) if matches!(record.record_type.0, 1 | 10) => {}
-            PerfFileRecord::EventRecord(record) => all.push(record.data.as_slice().to_vec()),
+            PerfFileRecord::EventRecord { record, .. } if matches!(record.record_type.0, 1 | 10) => {}
+            PerfFileRecord::EventRecord { record, .. } => all.push(record.data.as_slice().to_vec()),
             PerfFileRecord::UserRecord(record) => all.push(record.data.as_slice().to_vec()),
         }
     }
@@ -140,7 +140,7 @@ fn annotate_lines_and_dwarf_stacks_work_while_it_runs_and_after() {
             lab.sh("cp visible app; strip app");
             let app = lab.start("env EMPTY_NAMESPACE=1 ./app");
             lab.sh(&format!("{hide}; perfmap-gen --pid {} --debug-dir .", app.pid));
-            lab.record(app.pid, "-F 499 --call-graph dwarf,2048");
+            lab.record(app.pid, "-F 1999 --call-graph dwarf,2048");
             lab.injected("").assert_split();
             let check = || {
                 lab.sh("$PERF annotate --stdio -i fixed.data three_quarters").prints("imul");
@@ -197,10 +197,9 @@ fn the_public_recordings() {
             let PerfFileReader { mut perf_file, mut record_iter } =
                 PerfFileReader::parse_pipe(std::fs::File::open(lab.path("in")).unwrap()).unwrap();
             let records = std::iter::from_fn(|| {
-                record_iter
-                    .next_record(&mut perf_file)
-                    .ok()?
-                    .map(|record| matches!(record, PerfFileRecord::EventRecord(record) if record.record_type.0 == 9))
+                record_iter.next_record(&mut perf_file).ok()?.map(
+                    |record| matches!(record, PerfFileRecord::EventRecord { record, .. } if record.record_type.0 == 9),
+                )
             });
             records.filter(|&is_sample| is_sample).count()
         });
@@ -229,12 +228,14 @@ fn force_a_rewrite(lab: &Lab, samples: usize, perf_reads_it: bool) {
     assert_eq!(lab.sh("perfmap-gen report --json -i out").json()["samples"], samples);
     println!("  rewritten");
     if perf_reads_it {
+        let reads = |perf: &String| lab.run(&format!("{perf} report --stats -i in")).status == 0;
+        let Some(perf) = perfs().into_iter().find(reads) else { return skip("it needs a newer perf") };
         let others = |file: &str| {
-            lab.sh(&format!("$PERF report --stats -i {file} | grep ' events: ' | grep -vE 'MMAP|TOTAL|COMPRESSED' | awk '{{ print $1, $3 }}'")).stdout
+            lab.sh(&format!("{perf} report --stats -i {file} | grep ' events: ' | grep -vE 'MMAP|TOTAL|COMPRESSED' | awk '{{ print $1, $3 }}'")).stdout
         };
         assert_eq!(others("in"), others("out"));
         // A hardware trace is found through an index of offsets.
-        let trace = |file: &str| lab.run(&format!("$PERF report -D -i {file} | grep -c 'PSB$'")).stdout;
+        let trace = |file: &str| lab.run(&format!("{perf} report -D -i {file} | grep -c 'PSB$'")).stdout;
         assert_eq!(trace("in"), trace("out"));
     }
 }

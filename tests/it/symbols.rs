@@ -7,7 +7,7 @@ use crate::support::{Lab, Names, gos, name_at, skip, wait_until};
 #[track_caller]
 fn named(lab: &Lab, build: &str, command: &str, options: &str, check: impl Fn(&Names)) {
     println!("{build}");
-    lab.sh(&format!("rm -f app*; {build}"));
+    lab.sh(&format!("rm -rf app* .debug; {build}"));
     let app = lab.start(command);
     lab.sh(&format!("rm app; perfmap-gen --pid {} {options}", app.pid));
     lab.record(app.pid, "");
@@ -204,9 +204,14 @@ fn plt_stubs_ifuncs_and_the_vdso() {
         lab.sh("rm app");
         lab.profile(&app, "")
     };
-    for flags in ["", "-fcf-protection -Wl,-z,ibtplt", "-Wl,-z,now", "-fuse-ld=lld", "-fuse-ld=mold", "-m32"] {
+    for flags in
+        ["", "-fcf-protection -Wl,-z,ibtplt", "-Wl,-z,now", "-fuse-ld=lld", "-fuse-ld=mold", "-m32 -no-pie -fno-pie"]
+    {
         hot(flags, "plt").assert_named(99.0).assert_share("abs@plt", 0.5);
     }
+    // Position-independent 32-bit stubs find their table through a register.
+    let stub = lab.sh("cc -m32 $F/split.c -o pie; objdump -d pie | awk '/<puts@plt>:/ { printf $1 }'").stdout;
+    assert_eq!(name_at(&lab.map("--binary pie --base 0"), u64::from_str_radix(&stub, 16).unwrap()), Some("puts@plt"));
     for flags in ["", "-static"] {
         hot(flags, "ifunc")
             .assert_share("implementation", 0.5)

@@ -225,18 +225,15 @@ fn hostile_files_at_a_binary_s_path_cost_nothing() {
         "ln -s $PWD/secret.so",
         "ln -s ../../../../../../../../$PWD/secret.so",
         "mkfifo",
-        "mknod -m 666 /dev/stdin c 1 5; true",
+        "device() { mknod -m 666 $1 c 1 5; }; device",
         "truncate -s 1T",
     ] {
         lab.sh("rm -rf jail; install -D app jail/app; cp secret.so jail/lib.so; cp -L --parents $(ldd app | grep -o '/lib[^ ]*') jail");
         let app = lab.start("env LD_PRELOAD=/lib.so chroot --userspec 4242:4242 jail /app");
-        let trap = if trap.starts_with("mknod") {
-            "mknod -m 666 jail/lib.so c 1 5".into()
-        } else {
-            format!("{trap} jail/lib.so")
-        };
-        let output =
-            lab.sh(&format!("rm jail/lib.so; {trap}; {user} timeout 20 perfmap-gen --no-save -o - --pid {}", app.pid));
+        let output = lab.sh(&format!(
+            "rm jail/lib.so; {trap} jail/lib.so; {user} timeout 20 perfmap-gen --no-save -o - --pid {}",
+            app.pid
+        ));
         // The host's own path to the trap may be followed; the target's root may not be left.
         assert!(!output.prints(" three_quarters\n").stderr.contains("lib.so: found in its own root"), "{trap}");
     }

@@ -29,8 +29,8 @@ fn ctrl_c_finishes_the_file_and_switched_files_are_fixed_too() {
     let app = deleted(&lab, "");
     lab.with_each_perf(|| {
         let interrupt = |prefix: &str| {
-            let mut perf =
-                lab.spawn(&format!("rm -f perf.data; exec {prefix} record $SAMPLING -m 2 -o perf.data -p {}", app.pid));
+            lab.sh("rm -f perf.data");
+            let mut perf = lab.spawn(&format!("exec {prefix} record $SAMPLING -m 2 -o perf.data -p {}", app.pid));
             lab.sh("until [ $(stat -c %s perf.data || echo 0) -gt 40000 ]; do sleep 0.05; done");
             perf.signal("INT", true);
             perf.wait()
@@ -139,8 +139,8 @@ fn a_pack_resolves_on_a_machine_that_has_nothing() {
         let (visible, node, idle) = (lab.start("./visible"), lab.start("node --perf-basic-prof $F/jit.js"), lab.start("./idle"));
         idle.signal("STOP", false);
         lab.sh(&format!("$PERF record -q --no-bpf-event -e cpu-clock -o perf.data -p {},{},{},{} -- sleep 1", app.pid, visible.pid, node.pid, idle.pid));
-        let functions = |names: Names| names.0.into_iter().filter(|((name, _), _)| name.contains("_m") || name.contains("quarter") || name.contains("hotScript")).map(|((name, _), count)| (name, count));
-        let here: Vec<_> = functions(lab.injected("")).filter(|(name, _)| !name.starts_with('_')).collect();
+        let functions = |names: Names| names.0.into_iter().filter(|((name, _), _)| name.starts_with("visible_") || name.contains("quarter") || name.contains("hotScript")).map(|((name, _), count)| (name, count));
+        let here: Vec<_> = functions(lab.injected("")).collect();
         lab.sh("perfmap-gen pack -o full.tar; perfmap-gen pack --symbols-only -i fixed.data -o small.tar");
         drop((app, visible, node, idle));
         lab.sh("rm -r visible home *.data; ! grep -q idle_major full.tar");

@@ -5,7 +5,6 @@ use super::usage::Usage;
 use crate::blob::BlobKey;
 use crate::error::Result;
 use crate::id::BuildId;
-use crate::perfdata::attr::field::STACK_USER;
 use crate::perfdata::record::{FileId, Mmap};
 use crate::perfdata::rewrite::Edits;
 use crate::process::timeline::{ImageId, MapId, Timeline};
@@ -125,8 +124,9 @@ impl<'a> Planner<'a> {
             }
             let (mut old, mut new) = (Vec::new(), Vec::new());
             mapped.record.write(&mut old);
-            if records.iter().all(|record| record.write(&mut new)) && new != old {
-                edits.entry(mapped.origin.part).or_default().insert(mapped.origin.position, (mapped.origin.size, new));
+            if records.iter().all(|record| record.write(&mut new)) && (new != old || mapped.origin.size == 0) {
+                let edit = edits.entry(mapped.origin.part).or_default().entry(mapped.origin.position);
+                edit.or_insert((mapped.origin.size, Vec::new())).1.extend(new);
                 self.changed += 1;
             }
         }
@@ -151,7 +151,7 @@ impl<'a> Planner<'a> {
         }
         // Callers and traced branches can be anywhere, so there the samples do not tell.
         let open_ended = usage.is_none() || facts.events.have_stacks() || facts.has_trace;
-        let all_used = facts.has_trace || facts.events.list.iter().any(|event| event.has(STACK_USER));
+        let all_used = facts.has_trace || facts.events.copy_stacks();
         let mut judged = FxHashSet::default();
         for &id in code {
             let is_used = all_used || used.contains(&id);
@@ -215,7 +215,7 @@ impl<'a> Planner<'a> {
         if let Some(known) = self.published.get(&key) {
             return Ok(*known);
         }
-        let entry = replay.resolver.publish(placed, self.cache)?;
+        let entry = replay.resolver.publish(placed, self.cache, replay.session.facts.events.copy_stacks())?;
         self.entries.extend(entry);
         self.published.insert(key, entry);
         Ok(entry)

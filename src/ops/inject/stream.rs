@@ -7,6 +7,7 @@ use super::usage::Usage;
 use crate::error::{Context, Result};
 use crate::log;
 use crate::perfdata::reader::{Form, Item, Reader};
+use crate::perfdata::rewrite::write_edited;
 use crate::perfdata::sample::Sample;
 use crate::perfdata::{Raw, kind};
 use crate::process::recording::{Session, unreadable};
@@ -87,13 +88,14 @@ pub(crate) fn run(resolver: &Resolver, header: &[u8], input: impl Read, out: imp
                 .into_iter()
                 .for_each(|sample| usage.add(&sample, &mut cursor, false));
             if item.form != if unpacking { Form::Container } else { Form::Unpacked } {
-                let edit = edits.get(&item.position).filter(|_| item.record().is_some());
-                out.write_all(edit.map_or(item.bytes, |(_, new)| new)).context(cannot_write)?;
+                write_edited(item, &edits, &mut out).context(cannot_write)?;
             }
         }
         out.flush().context(cannot_write)?;
         usage.add_to(&mut rows, &replay);
         kernel += usage.kernel;
+        replay.session.spots.clear();
+        replay.session.before_samples = None;
         batch.bytes.clear();
         batch.items.clear();
         if ended {

@@ -27,9 +27,32 @@ pub(crate) struct Usage {
 
 impl Usage {
     pub fn of(recording: &Recording, session: &Session, callers: bool) -> Result<Self> {
+        if let Some(usage) = (!callers).then(|| Self::of_spots(session)).flatten() {
+            return Ok(usage);
+        }
         let (mut usage, mut cursor) = (Self::default(), Cursor::new(&session.timeline));
         recording.for_each_sample(session, "counting", |sample| usage.add(sample, &mut cursor, callers))?;
         Ok(usage)
+    }
+
+    /// Saves reading the samples again, unless some address changed its meaning between two of them.
+    fn of_spots(session: &Session) -> Option<Self> {
+        let (timeline, mut usage) = (&session.timeline, Self::default());
+        for (&(pid, addr), spot) in &session.spots {
+            usage.images.extend(timeline.images_during(pid, spot.first, spot.last));
+            let Some(addr) = addr else {
+                usage.kernel += spot.samples;
+                continue;
+            };
+            let (image, during) = timeline.image_at(pid, spot.first);
+            let hit = image.map(|image| timeline.lookup(image, addr, spot.first));
+            if !during.contains(&spot.last) || hit.as_ref().is_some_and(|hit| !hit.during.contains(&spot.last)) {
+                return None;
+            }
+            *hit.and_then(|hit| hit.map)
+                .map_or(&mut usage.unmapped, |map| usage.hits.entry((map, addr)).or_default()) += spot.samples;
+        }
+        Some(usage)
     }
 
     #[inline]

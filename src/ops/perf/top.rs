@@ -36,7 +36,7 @@ fn shadow_maps(resolver: &Resolver, seen: &Observation, folder: &Path, links: &m
                 std::os::unix::fs::symlink(std::path::absolute(cache.link(id).join(SYMBOLS))?, &link)
                     .map(|()| link.clone())
             };
-            links.insert(key.clone(), resolver.publish(&placed, cache)?.and_then(|id| make(id).ok()));
+            links.insert(key.clone(), resolver.publish(&placed, cache, false)?.and_then(|id| make(id).ok()));
         }
         let name = links[&key].as_deref().map(Name::of_path);
         shadows.extend(name.map(|name| Mapping {

@@ -5,8 +5,8 @@ use crate::id::Pid;
 use crate::perfdata::attr::Event;
 use crate::perfdata::features::{self, KERNEL};
 use crate::perfdata::header::Header;
-use crate::perfdata::record::{self, FileId, Mmap};
-use crate::perfdata::{Mode, kind, put_record};
+use crate::perfdata::record::{self, Mmap};
+use crate::perfdata::{Mode, kind, pair, put_record, words};
 use crate::process::Process;
 use crate::process::boot::{self, Boot};
 use crate::resolve::Resolver;
@@ -14,7 +14,7 @@ use crate::store::Store;
 use crate::symbols::kallsyms;
 use crate::sys::atomic::Draft;
 use crate::sys::bpf;
-use crate::sys::perf_event::Attr;
+use crate::sys::perf_event::{Attr, online_cpus};
 use crate::text::{Name, hex, lines, word};
 use std::fs::File;
 use std::io::{self, Write};
@@ -56,18 +56,9 @@ impl Writer {
     pub fn describe(&self, process: &Process, data: bool, out: &mut Vec<u8>) {
         let pid = process.id.pid;
         process.threads().iter().for_each(|(tid, comm)| record::write_comm(out, pid, *tid, comm, &self.trailer));
-        for mapping in process
-            .mappings()
-            .unwrap_or_default()
-            .into_iter()
-            .filter(|mapping| mapping.executable || (data && mapping.inode.number != 0))
-        {
-            let name = if mapping.name.is_empty() { Name::new("//anon") } else { mapping.name };
-            let mut record = Mmap::new(pid, Mode::User, mapping.span, mapping.offset, name, &self.trailer);
-            if mapping.inode.number != 0 {
-                record.file = FileId::Inode { inode: mapping.inode, generation: 0 };
-            }
-            if mapping.executable { record } else { record.into_data() }.write(out);
+        let all = process.mappings().unwrap_or_default();
+        for mapping in all.iter().filter(|mapping| mapping.executable || (data && mapping.inode.number != 0)) {
+            mapping.record(pid, &self.trailer).write(out);
         }
     }
 
@@ -104,10 +95,12 @@ impl Writer {
     pub fn finish(mut self, boot: &Boot) -> io::Result<()> {
         let text = |feature, text: &str| (feature, features::encode_string(text.as_bytes()));
         let build_id = boot.kernel_build_id.map(|id| (features::BUILD_IDS, features::encode_kernel_build_id(id)));
+        let cpus = online_cpus();
         let machine = [
             text(features::HOSTNAME, &boot::hostname()),
             text(features::OS_RELEASE, &boot.os_release),
             text(features::ARCH, std::env::consts::ARCH),
+            (features::CPU_COUNTS, words(&[pair(cpus.last().map_or(1, |last| last + 1), cpus.len() as u32)])),
         ];
         let rest = self.header.finish(&build_id.into_iter().chain(machine).collect::<Vec<_>>());
         self.file.write_all_at(&rest, self.header.data.end.0)?;

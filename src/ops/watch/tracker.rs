@@ -51,6 +51,7 @@ struct Tracked {
     /// No look before this, so that a process that keeps mapping cannot take all our time.
     rest_until: Instant,
     fingerprint: Option<Digest>,
+    code_fingerprint: Option<Digest>,
     jit: Option<JitMap>,
 }
 
@@ -175,6 +176,7 @@ impl Tracker<'_> {
                 looks: 0,
                 rest_until,
                 fingerprint: None,
+                code_fingerprint: None,
                 jit: None,
             };
             self.tracked.insert(process.slot, fresh);
@@ -255,6 +257,7 @@ impl Tracker<'_> {
         let (proc, started) = (&self.resolver.proc, Instant::now());
         let Some(tracked) = self.tracked.get_mut(&slot) else { return };
         tracked.fingerprint = proc.fingerprint(slot);
+        tracked.code_fingerprint = self.events.is_none().then(|| proc.code_fingerprint(slot)).flatten();
         let Some(process) = proc.at(slot).ok().filter(|process| process.id == tracked.id) else {
             return self.drop_process(slot);
         };
@@ -319,8 +322,12 @@ impl Tracker<'_> {
                 }
             }
             let Some(tracked) = self.tracked.get_mut(&slot) else { continue };
-            // gVisor replaces pages without changing the size of the address space.
-            let news = tracked.stale || changed(tracked.fingerprint) || (polling && tracked.is_stub);
+            if changed(tracked.fingerprint) {
+                tracked.fingerprint = now;
+                tracked.stale |= proc.code_fingerprint(slot).is_none_or(|code| Some(code) != tracked.code_fingerprint);
+            }
+            // gVisor puts new content in pages that stay mapped.
+            let news = tracked.stale || (polling && tracked.is_stub);
             if rare {
                 tracked.save_jit_map(&self.jobs);
             }

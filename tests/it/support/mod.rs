@@ -15,7 +15,7 @@ pub fn skip(why: &str) {
     let test = std::thread::current().name().unwrap_or_default().to_owned();
     assert!(std::env::var_os("CI").is_none(), "{test} would be skipped: {why}");
     // Past the harness, which hides the output of tests that pass.
-    writeln!(std::io::stderr(), "skipped {test}: {why}").unwrap();
+    std::io::stderr().write_all(format!("skipped {test}: {why}\n").as_bytes()).unwrap();
 }
 
 /// A new [`Lab`], or an early return if one of the programs, or `root`, is not to be had.

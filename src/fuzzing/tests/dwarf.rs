@@ -1,0 +1,114 @@
+//! Small DWARF that asks for hours, gigabytes or an endless stack.
+//!
+//! Where the answer does not matter, a test shows only that there is one.
+
+use super::symbols::{symbol, with_symbols};
+use super::{Image, TEXT, binary, name_bytes, names};
+use crate::addr::ElfAddr;
+use crate::limits::{NAME, REPEATED_NAMES};
+use crate::perfdata::words;
+
+/// Abbreviations, by code. 1: a unit with bounds. 2: a function with bounds and a name in
+/// `.debug_str`. 3: an inlined call like it. 4: a function with a name and a list of ranges.
+/// 5: a unit with a line program and a folder.
+pub(super) const ABBREVIATIONS: &[u8] = b"\x01\x11\x01\x11\x01\x12\x07\0\0\
+    \x02\x2e\x01\x11\x01\x12\x07\x03\x0e\0\0\x03\x1d\x01\x11\x01\x12\x07\x03\x0e\0\0\
+    \x04\x2e\0\x03\x0e\x55\x17\0\0\x05\x11\0\x10\x17\x1b\x0e\0\0";
+
+/// An entry of code 1, 2 or 3 for the first 64 KiB of the text.
+pub(super) fn entry(code: u8) -> Vec<u8> {
+    [&[code][..], &words(&[TEXT.start.0, 1 << 16]), if code == 1 { &[] } else { &[0; 4] }].concat()
+}
+
+fn sized(bytes: &[u8]) -> Vec<u8> {
+    [&(bytes.len() as u32).to_le_bytes(), bytes].concat()
+}
+
+pub(super) fn unit(entries: &[u8]) -> Vec<u8> {
+    sized(&[&[4, 0, 0, 0, 0, 0, 8], entries].concat())
+}
+
+/// A line program's header with this many files, and its instructions.
+fn line_program(files: usize, instructions: &[u8]) -> Vec<u8> {
+    let header = [&[1, 1, 1, 0, 1, 2, 0, 0][..], &b"f\0\0\0\0".repeat(files), &[0]].concat();
+    sized(&[&[4, 0][..], &sized(&header), instructions].concat())
+}
+
+fn image(more_abbreviations: &[u8], info: &[u8], strings: &[u8]) -> Image {
+    let image = Image::new().section(".debug_abbrev", &[ABBREVIATIONS, more_abbreviations, &[0]].concat());
+    image.section(".debug_info", info).section(".debug_str", strings)
+}
+
+/// How many functions there are, and how many frames at the start of the text.
+fn read(image: Image) -> (usize, usize) {
+    let binary = binary(image);
+    (binary.table().entries().len(), binary.source_frames(TEXT.start).len())
+}
+
+fn nested_calls(depth: usize, strings: &[u8]) -> Image {
+    image(&[], &unit(&[entry(1), entry(2), entry(3).repeat(depth), vec![0; depth + 2]].concat()), strings)
+}
+
+#[test]
+fn deep_inlining_is_read_and_endless_inlining_is_not() {
+    assert_eq!(read(nested_calls(200, b"f\0")), (1, 201));
+    assert_eq!(read(nested_calls(50_000, b"f\0")), (1, 0));
+}
+
+#[test]
+fn frames_do_not_multiply_a_long_name() {
+    assert_eq!(read(nested_calls(200, &[vec![b'x'; NAME], vec![0]].concat())), (1, 0));
+}
+
+#[test]
+fn the_last_address_has_no_frames() {
+    assert!(binary(nested_calls(1, b"f\0")).source_frames(ElfAddr(u64::MAX)).is_empty());
+}
+
+#[test]
+fn units_share_one_parse_of_their_abbreviations() {
+    let code = |code: u32| [code as u8 | 0x80, (code >> 7) as u8 | 0x80, (code >> 14) as u8, 0x24, 0, 0, 0];
+    let many: Vec<u8> = (6..20_000).flat_map(code).collect();
+    let info = [unit(&entry(1)).repeat(10_000), unit(&[entry(1), entry(2)].concat())].concat();
+    assert_eq!(names(binary(image(&many, &info, b"last\0")).table()), ["last"]);
+}
+
+#[test]
+fn attributes_that_take_no_bytes_are_limited() {
+    let flags = [&[6, 0x24, 0][..], &[0x3f, 0x19].repeat(200_000), &[0, 0]].concat();
+    assert_eq!(read(image(&flags, &unit(&[entry(1), vec![6; 200_000]].concat()), b"")), (0, 0));
+}
+
+#[test]
+fn units_that_share_a_line_program_end() {
+    let info = unit(&[5, 0, 0, 0, 0, 0, 0, 0, 0]).repeat(10_000);
+    read(image(&[], &info, b"/\0").section(".debug_line", &line_program(40_000, &[])));
+    let rows = [&[3; 200_000][..], &[0, 1, 1]].concat();
+    read(image(&[], &info, b"/\0").section(".debug_line", &line_program(1, &rows)));
+}
+
+#[test]
+fn files_that_share_a_long_folder_end() {
+    let (info, folder) = (unit(&[5, 0, 0, 0, 0, 0, 0, 0, 0]), [vec![b'x'; 1 << 20], vec![0]].concat());
+    read(image(&[], &info, &folder).section(".debug_line", &line_program(40_000, &[])));
+}
+
+#[test]
+fn functions_that_share_a_list_of_empty_ranges_end() {
+    let info = unit(&[entry(1), [4, 0, 0, 0, 0, 0, 0, 0, 0].repeat(50_000)].concat());
+    read(image(&[], &info, b"f\0").section(".debug_ranges", &words(&[1, 1]).repeat(20_000)));
+}
+
+#[test]
+fn functions_that_share_an_endless_name_end() {
+    read(image(&[], &unit(&[entry(1), entry(2).repeat(40_000)].concat()), &vec![b'x'; 1 << 20]));
+}
+
+#[test]
+fn a_function_around_many_symbols_does_not_multiply_its_name() {
+    let image = nested_calls(0, &[vec![b'x'; NAME], vec![0]].concat());
+    let symbols: Vec<u8> = (1..4000).flat_map(|index| symbol(1, 2 * index, 1)).collect();
+    let binary = binary(with_symbols(image, object::elf::SHT_SYMTAB, &symbols, b"\0a\0"));
+    assert_eq!(binary.table().entries().len(), 7999);
+    assert!(name_bytes(binary.table()) < 2 * REPEATED_NAMES);
+}

@@ -1,0 +1,134 @@
+//! Generated recordings.
+
+use crate::addr::{FileOffset, ProcessAddr, Span};
+use crate::blob::Blob;
+use crate::fuzzing::recordings::{open, rewrite};
+use crate::perfdata::attr::field::{IP, TID, TIME};
+use crate::perfdata::features::{AUXTRACE_INDEX, BUILD_IDS, HOSTNAME, encode_string};
+use crate::perfdata::header::{Header, PIPE_SIZE};
+use crate::perfdata::record::Mmap;
+use crate::perfdata::rewrite::Edits;
+use crate::perfdata::{Mode, kind, pair, put_record, words};
+use crate::process::recording::Recording;
+use crate::text::Name;
+use proptest::prelude::*;
+
+#[derive(Clone, Debug)]
+pub(super) enum Record {
+    Sample(u64),
+    /// The length of its name, and how many records an edit turns it into.
+    Mapping(usize, Option<usize>),
+    /// An AUXTRACE record's payload.
+    Trace(Vec<u64>),
+    /// The body of a record from a later perf.
+    Unknown(Vec<u64>),
+}
+
+fn record(kind: u32, body: &[u8]) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    assert!(put_record(&mut bytes, kind, 2, &[body]));
+    bytes
+}
+
+fn mapping(name_len: usize) -> Vec<u8> {
+    let (span, name, mut bytes) = (Span::sized(ProcessAddr(0), 4096), Name::new("/".repeat(name_len)), Vec::new());
+    assert!(Mmap::new(7, Mode::User, span, FileOffset(0), name, &[]).write(&mut bytes));
+    bytes
+}
+
+impl Record {
+    fn bytes(&self, edited: bool) -> Vec<u8> {
+        match self {
+            Self::Sample(ip) => record(kind::SAMPLE, &words(&[*ip, pair(7, 7), 1])),
+            Self::Mapping(len, Some(count)) if edited => mapping(2 * len).repeat(*count),
+            Self::Mapping(len, _) => mapping(*len),
+            Self::Trace(data) => [record(kind::AUXTRACE, &words(&[8 * data.len() as u64, 0])), words(data)].concat(),
+            Self::Unknown(body) => record(200, &words(body)),
+        }
+    }
+}
+
+/// Two containers, so that records straddle them.
+fn compress(bytes: &[u8]) -> Vec<u8> {
+    let packed = zstd::bulk::compress(bytes, 1).unwrap();
+    let (first, second) = packed.split_at(packed.len() / 2);
+    let second = [&words(&[second.len() as u64]), second].concat();
+    [record(kind::COMPRESSED, first), record(kind::COMPRESSED2, &second)].concat()
+}
+
+/// `traces` has the offset in `data` of each AUXTRACE record.
+fn file(pipe: bool, data: &[u8], traces: &[u64]) -> Vec<u8> {
+    let (attr, host) = (words(&[pair(1, 64), 0, 1, IP | TID | TIME, 0, 0, 0, 0]), encode_string(b"host"));
+    if pipe {
+        let feature = record(kind::HEADER_FEATURE, &[words(&[HOSTNAME as u64]), host].concat());
+        return [b"PERFILE2", &words(&[PIPE_SIZE])[..], &record(kind::HEADER_ATTR, &attr), data, &feature].concat();
+    }
+    let (mut header, start) = Header::start(&[(&attr, vec![1, 2])]);
+    header.data = Span::sized(header.data.start, data.len() as u64);
+    let index = traces.iter().flat_map(|at| [header.data.start.0 + at, 24]);
+    let index = words(&[traces.len() as u64].into_iter().chain(index).collect::<Vec<_>>());
+    let end = header.finish(&[(BUILD_IDS, Vec::new()), (HOSTNAME, host), (AUXTRACE_INDEX, index), (200, vec![9; 5])]);
+    let head = header.encode();
+    [&head, &start[head.len()..], data, &end].concat()
+}
+
+pub(super) fn generate(records: &[Record], pipe: bool, packed: bool, edited: bool) -> Vec<u8> {
+    let (mut data, mut traces) = (record(kind::FINISHED_ROUND, &[]), Vec::new());
+    let is_trace = |record: &Record| matches!(record, Record::Trace(_));
+    for run in records.chunk_by(|a, b| !is_trace(a) && !is_trace(b)) {
+        let bytes: Vec<u8> = run.iter().flat_map(|record| record.bytes(edited)).collect();
+        traces.extend(is_trace(&run[0]).then_some(data.len() as u64));
+        data.extend(if packed && !is_trace(&run[0]) { compress(&bytes) } else { bytes });
+    }
+    file(pipe, &data, &traces)
+}
+
+fn any_record() -> impl Strategy<Value = Record> {
+    let data = || prop::collection::vec(any::<u64>(), 0..6);
+    prop_oneof![
+        (0u64..8192).prop_map(Record::Sample),
+        (1usize..40, prop::option::of(0usize..3)).prop_map(|(len, edit)| Record::Mapping(len, edit)),
+        data().prop_map(Record::Trace),
+        data().prop_map(Record::Unknown),
+    ]
+}
+
+proptest! {
+    #![proptest_config(crate::seeded())]
+    #[test]
+    fn a_rewrite_is_the_file_that_would_have_been_recorded_with_the_edits(
+        records in prop::collection::vec(any_record(), 0..24),
+        pipe: bool,
+        packed: bool,
+    ) {
+        let (recording, session) = open(Blob::from_bytes(generate(&records, pipe, packed, false))).unwrap();
+        let samples = records.iter().filter(|record| matches!(record, Record::Sample(_))).count();
+        prop_assert_eq!((session.samples, session.facts.hostname.as_deref()), (samples as u64, Some("host")));
+        let mappings = records.iter().filter(|record| matches!(record, Record::Mapping(..)));
+        let edits: Edits = (mappings.zip(&session.timeline.maps))
+            .filter(|(record, _)| matches!(record, Record::Mapping(_, Some(_))))
+            .map(|(record, map)| (map.origin.position, (map.origin.size, record.bytes(true))))
+            .collect();
+        let written = rewrite(&recording.parts[0].1, &edits).unwrap();
+        let expected = generate(&records, pipe, packed && edits.is_empty(), true);
+        prop_assert_eq!(written.read(0, written.len()).unwrap(), expected);
+    }
+}
+
+#[track_caller]
+fn assert_refused(file: Vec<u8>, why: &str) {
+    let error = Recording::from_files("input", vec![(None, Blob::from_bytes(file))]).err().expect("it was read");
+    assert!(error.to_string().contains(why), "{error}");
+}
+
+#[test]
+fn compressed_records_that_would_fill_the_memory_are_refused() {
+    assert_refused(file(false, &compress(&mapping(60_000).repeat(1000)), &[]), "expands beyond the limit");
+}
+
+#[test]
+fn a_record_with_a_payload_is_refused_inside_a_container() {
+    for kind in [kind::AUXTRACE, kind::TRACING_DATA, kind::COMPRESSED, kind::COMPRESSED2] {
+        assert_refused(file(false, &compress(&record(kind, &words(&[32]))), &[]), "compressed data is damaged");
+    }
+}
