@@ -4,6 +4,7 @@ mod differential;
 mod gvisor;
 mod hidden;
 mod identity;
+mod manual;
 mod map;
 mod profiler;
 mod recordings;
