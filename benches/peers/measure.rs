@@ -1,0 +1,68 @@
+//! Times whole processes, and prints them side by side.
+
+use crate::support::Lab;
+use std::time::Instant;
+
+#[derive(Clone, Copy)]
+pub struct Cost {
+    pub seconds: f64,
+    pub megabytes: f64,
+}
+
+/// A name, a script that prepares each run, and the command that is timed.
+pub type Contender<'a> = (&'a str, &'a str, &'a str);
+
+fn once(lab: &Lab, prepare: &str, command: &str) -> Cost {
+    // Dirty pages from one contender must not be written back in another's time.
+    lab.sh(&format!("{prepare}\nsync"));
+    let script =
+        format!("start=$EPOCHREALTIME; env time -o memory -f %M {command}; echo $start $EPOCHREALTIME > clock");
+    lab.sh(&script);
+    let clock: Vec<f64> = lab.read("clock").split_whitespace().map(|time| time.parse().unwrap()).collect();
+    Cost { seconds: clock[1] - clock[0], megabytes: lab.read("memory").trim().parse::<f64>().unwrap() / 1024.0 }
+}
+
+/// Runs the contenders in turn, up to seven times, and prints each one's median beside the first's.
+pub fn compare<const N: usize>(lab: &Lab, title: &str, contenders: [Contender<'_>; N]) -> [Cost; N] {
+    let mut runs = [const { Vec::<Cost>::new() }; N];
+    for _ in 0..7 {
+        for ((_, prepare, command), runs) in contenders.iter().zip(&mut runs) {
+            if runs.iter().map(|cost| cost.seconds).sum::<f64>() < 8.0 {
+                runs.push(once(lab, prepare, command));
+            }
+        }
+    }
+    let costs = runs.map(|mut runs| {
+        runs.sort_by(|a, b| a.seconds.total_cmp(&b.seconds));
+        runs[runs.len() / 2]
+    });
+    println!("\n{title}");
+    for ((name, ..), cost) in contenders.iter().zip(costs) {
+        let (time, memory) = (cost.seconds / costs[0].seconds, cost.megabytes / costs[0].megabytes);
+        println!("  {name:<44} {:8.3} s {time:7.2}x {:7.0} MB {memory:6.2}x", cost.seconds, cost.megabytes);
+    }
+    costs
+}
+
+/// A process's share of one core over `work`, in percent.
+pub fn load(pid: u32, work: impl FnOnce()) -> f64 {
+    let nanoseconds = || -> f64 {
+        let tasks = std::fs::read_dir(format!("/proc/{pid}/task")).unwrap().flatten();
+        let stats = tasks.filter_map(|task| std::fs::read_to_string(task.path().join("schedstat")).ok());
+        stats.map(|stat| stat.split(' ').next().unwrap().parse::<f64>().unwrap()).sum()
+    };
+    let (before, start) = (nanoseconds(), Instant::now());
+    work();
+    (nanoseconds() - before) / start.elapsed().as_secs_f64() / 1e7
+}
+
+/// A process's resident memory and descriptors.
+pub fn footprint(pid: u32) -> String {
+    let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
+    let resident: f64 = status.split("VmRSS:").nth(1).unwrap().split_whitespace().next().unwrap().parse().unwrap();
+    format!(
+        "{:.1} MB, {} descriptors",
+        resident / 1024.0,
+        std::fs::read_dir(format!("/proc/{pid}/fd")).unwrap().count()
+    )
+}
