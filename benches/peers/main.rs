@@ -20,7 +20,7 @@ fn maps(lab: &Lab) {
     {
         let start = || match name {
             "node" => lab.start("node -e 'console.log(\"ready\"); setTimeout(() => {}, 1e6)'"),
-            _ => lab.start(&format!("./hold library {file}")),
+            _ => lab.start(&format!("env LD_PRELOAD={file} ./hold idle")),
         };
         let (first, second) = (start(), start());
         let ours = |options: &str| format!("perfmap-gen -q {options} -o out");
@@ -31,7 +31,7 @@ fn maps(lab: &Lab) {
             [
                 ("perfmap-gen --binary", FRESH, &alone),
                 ("perfmap-gen --binary --demangle full", FRESH, &format!("{alone} --demangle full")),
-                ("eu-nm -S -C", FRESH, &format!("eu-nm -S -C {file} > out")),
+                ("eu-nm -B -S -C", FRESH, &format!("eu-nm -B -S -C {file} > out")),
                 ("nm -S -C", FRESH, &format!("nm -S -C {file} > out")),
                 ("llvm-nm -S -C", FRESH, &format!("llvm-nm -S -C {file} > out")),
                 ("cp of our output", &format!("{alone}; mv out map"), "cp map out"),

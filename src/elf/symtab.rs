@@ -4,7 +4,9 @@ use super::{Elf, Section, by_class, entries, string};
 use crate::addr::{ElfAddr, Span};
 use object::read::elf::{FileHeader, Sym};
 use object::{Endianness, elf};
+use rayon::prelude::*;
 use std::io;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Kind {
@@ -77,7 +79,7 @@ fn is_sound<H: FileHeader<Endian = Endianness>>(table: &Symtab<'_>) -> bool {
 fn code<'a, H: FileHeader<Endian = Endianness>>(table: &'a Symtab<'_>) -> Vec<Symbol<'a>> {
     let (file, endian) = (table.elf, table.elf.endian);
     let text: Vec<Span<ElfAddr>> = file.code().map(|segment| segment.in_memory()).collect();
-    let convert = |(index, symbol): (usize, &H::Sym)| {
+    let convert = |index: usize, symbol: &H::Sym, scanned: &mut usize| {
         let kind = match symbol.st_type() {
             elf::STT_FUNC => Kind::Function,
             elf::STT_GNU_IFUNC => Kind::Ifunc,
@@ -93,6 +95,7 @@ fn code<'a, H: FileHeader<Endian = Endianness>>(table: &'a Symtab<'_>) -> Vec<Sy
         let section = file.sections.get(usize::from(shndx.0));
         let section = section.filter(|section| section.is_code() && section.in_memory().contains(addr));
         let full = string(&table.names, symbol.st_name(endian));
+        *scanned += full.len();
         let (name, version) = split_version(full);
         if name.is_empty() || (kind == Kind::Label && (section.is_none() || is_marker(name))) {
             return None;
@@ -112,15 +115,19 @@ fn code<'a, H: FileHeader<Endian = Endianness>>(table: &'a Symtab<'_>) -> Vec<Sy
             section_end: section.map(|section| section.in_memory().end),
         })
     };
-    let symbols = entries::<H::Sym>(&table.entries).iter().enumerate();
     // Names may overlap in the table, so a small file could otherwise cost terabytes of scanning.
-    let mut budget = table.names.len() * 4 + table.entries.len() * 8 + (1 << 20);
-    let affordable = symbols.take_while(|(_, symbol)| {
-        let left = budget.checked_sub(string(&table.names, symbol.st_name(endian)).len());
-        budget = left.unwrap_or(0);
-        left.is_some()
+    let (budget, spent) = (table.names.len() * 4 + table.entries.len() * 8 + (1 << 20), AtomicUsize::new(0));
+    const CHUNK: usize = 32;
+    let chunks = table.entries.par_chunks(CHUNK * size_of::<H::Sym>()).enumerate().with_min_len(64);
+    let symbols = chunks.take(crate::limits::SYMBOLS / CHUNK).fold(Vec::new, |mut found, (number, chunk)| {
+        if spent.load(Relaxed) <= budget {
+            let (symbols, mut scanned) = (entries::<H::Sym>(chunk).iter().zip(number * CHUNK..), 0);
+            found.extend(symbols.filter_map(|(symbol, index)| convert(index, symbol, &mut scanned)));
+            spent.fetch_add(scanned, Relaxed);
+        }
+        found
     });
-    affordable.filter_map(convert).take(crate::limits::SYMBOLS).collect()
+    symbols.collect::<Vec<_>>().concat()
 }
 
 /// Splits `memcpy@@GLIBC_2.14`. Go's import paths and `name@plt` hold an `@` of their own.

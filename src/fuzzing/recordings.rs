@@ -1,7 +1,6 @@
 //! perf.data: reading, look-ups, and rewriting.
 
 use crate::blob::Blob;
-use crate::perfdata::Mode;
 use crate::perfdata::reader::Form;
 use crate::perfdata::record::Change;
 use crate::perfdata::rewrite::{Edits, Part, write_edited};
@@ -37,7 +36,7 @@ fn look_up(recording: &Recording, session: &Session) -> crate::error::Result<()>
         let (stack, time) = (sample.stack(), sample.time.min(LATEST));
         _ = (stack.register(0), stack.register(32), timeline.comm(sample.tid, time));
         for (mode, addr) in [(sample.mode, sample.ip)].into_iter().chain(stack.chain(sample.mode).take(8)) {
-            let image = if mode == Mode::Kernel { Some(Timeline::KERNEL) } else { cursor.image(sample.pid, time) };
+            let image = Timeline::space(mode, cursor.image(sample.pid, time));
             let Some(image) = image else { continue };
             let found = cursor.map(image, addr, time);
             assert_eq!(found, timeline.lookup(image, addr, time).map, "a remembered answer is stale");

@@ -174,11 +174,7 @@ pub(crate) fn run(
     let (theirs, names) = ask_perf(resolver, input, timed, kernel)?;
     let (mut cursor, mut cases) = (Cursor::new(replay.timeline()), FxHashMap::<_, u64>::default());
     recording.for_each_sample(&replay.session, "comparing", |sample| {
-        let image = if sample.mode == Mode::Kernel {
-            Some(Timeline::KERNEL)
-        } else {
-            cursor.image(sample.pid, sample.time).filter(|_| sample.mode == Mode::User)
-        };
+        let image = Timeline::space(sample.mode, cursor.image(sample.pid, sample.time));
         let name = theirs.get(&(sample.tid, if timed { sample.time } else { u64::MAX }, sample.ip.0)).copied();
         *cases
             .entry((sample.mode, image.and_then(|image| cursor.map(image, sample.ip, sample.time)), sample.ip, name))

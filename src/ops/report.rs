@@ -109,5 +109,8 @@ pub(crate) fn run(settings: &Settings, request: Request) -> Result<Outcome> {
             ));
         }
     }
-    Ok(Outcome::complete_if(view.events.iter().all(|&event| profile.unknown(event).is_empty())))
+    let complete = view.events.iter().all(|&event| profile.unknown(event).is_empty());
+    // Freeing each stack takes a tenth of the time, and the program is about to end.
+    std::mem::forget(profile);
+    Ok(Outcome::complete_if(complete))
 }

@@ -1,8 +1,8 @@
 //! Folded stacks: `comm;outermost;…;innermost COUNT`.
 
 use super::View;
-use crate::profile::Profile;
-use rustc_hash::FxHashMap;
+use crate::profile::{Profile, Stack};
+use rayon::prelude::*;
 use std::io::{self, Write};
 
 /// The format has no escapes. Readers split at `;`, skip lines that start with `#`, and take a
@@ -25,21 +25,25 @@ pub(super) fn write(profile: &Profile, view: &View, out: &mut dyn Write) -> io::
     sorted.sort_unstable();
     sorted.dedup();
     let ranks: Vec<_> = names.iter().map(|name| sorted.partition_point(|other| *other < name) as u32).collect();
-    let mut counts = FxHashMap::<Vec<u32>, u64>::default();
-    for stack in view.events.iter().take(1).flat_map(|&event| profile.stacks(event)) {
+    let stacks: Vec<_> = view.events.iter().take(1).flat_map(|&event| profile.stacks(event)).collect();
+    let ranked = |stack: &Stack<'_>| {
         let frames = stack.frames.iter().rev().map(|&id| ranks[id as usize]);
-        *counts
-            .entry([ranks[profile.locations.len() + stack.context_id]].into_iter().chain(frames).collect())
-            .or_default() += stack.weight.samples;
-    }
-    let mut lines: Vec<_> = counts.into_iter().collect();
-    lines.sort_unstable();
-    for (stack, count) in lines {
-        for (depth, rank) in stack.into_iter().enumerate() {
-            out.write_all(if depth == 0 { b"" } else { b";" })?;
-            out.write_all(sorted[rank as usize].as_bytes())?;
+        let path: Vec<_> = [ranks[profile.locations.len() + stack.context_id]].into_iter().chain(frames).collect();
+        // The start of the path decides most comparisons, without a trip to memory.
+        (std::array::from_fn::<_, 4, _>(|depth| path.get(depth).copied().unwrap_or(0)), path, stack.weight.samples)
+    };
+    let mut lines: Vec<_> = stacks.par_iter().map(ranked).collect();
+    lines.par_sort_unstable();
+    let mut text = Vec::new();
+    for alike in lines.chunk_by(|a, b| a.0 == b.0 && a.1 == b.1) {
+        text.clear();
+        for &rank in &alike[0].1 {
+            text.extend_from_slice(sorted[rank as usize].as_bytes());
+            text.push(b';');
         }
-        writeln!(out, " {count}")?;
+        text.pop();
+        writeln!(text, " {}", alike.iter().map(|(.., samples)| samples).sum::<u64>())?;
+        out.write_all(&text)?;
     }
     Ok(())
 }

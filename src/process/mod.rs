@@ -8,6 +8,7 @@ pub(crate) mod maps;
 pub(crate) mod procfs;
 pub(crate) mod recording;
 pub(crate) mod select;
+pub(crate) mod spots;
 pub(crate) mod timeline;
 
 use crate::addr::{ProcessAddr, Span};

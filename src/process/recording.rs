@@ -1,10 +1,10 @@
 //! A recording on disk: a file, or the folder that `perf record --threads` makes.
 
-use super::timeline::{LATEST, Origin, Timeline};
-use crate::addr::{FileOffset, ProcessAddr, Span};
+use super::spots::Spots;
+use super::timeline::{Origin, Timeline};
+use crate::addr::{FileOffset, Span};
 use crate::blob::Blob;
 use crate::error::{Context, Error, Result, invalid};
-use crate::id::Pid;
 use crate::log::{self, Progress};
 use crate::perfdata::features::{self, Facts};
 use crate::perfdata::header::{self, Header};
@@ -12,11 +12,10 @@ use crate::perfdata::reader::Form;
 use crate::perfdata::record::Change;
 use crate::perfdata::rewrite::Part;
 use crate::perfdata::sample::Sample;
-use crate::perfdata::{Mode, Raw, kind};
+use crate::perfdata::{Raw, kind};
 use crate::sys::atomic::Draft;
 use crate::sys::clock;
 use crate::sys::fs::Root;
-use rustc_hash::FxHashMap;
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
@@ -34,18 +33,10 @@ pub(crate) struct Session {
     /// When the recording was finished, by the wall clock, or later.
     pub written: i64,
     pub samples: u64,
-    /// The samples of each process, by their address if that is in user space.
-    pub spots: FxHashMap<(Pid, Option<ProcessAddr>), Spot>,
-    /// The place just before the first of them.
+    pub spots: Spots,
+    /// The place just before the first sample.
     pub before_samples: Option<Origin>,
     pending: Vec<(u64, Origin, Change)>,
-}
-
-/// Some samples, and the times of the earliest and the latest.
-pub(crate) struct Spot {
-    pub samples: u64,
-    pub first: u64,
-    pub last: u64,
 }
 
 impl Session {
@@ -54,10 +45,7 @@ impl Session {
         let time = if record.kind() == kind::SAMPLE {
             self.samples += 1;
             let Some(sample) = Sample::parse(record, &self.facts.events) else { return };
-            let (place, time) =
-                ((sample.pid, (sample.mode == Mode::User).then_some(sample.ip)), sample.time.min(LATEST));
-            let spot = self.spots.entry(place).or_insert(Spot { samples: 0, first: time, last: time });
-            *spot = Spot { samples: spot.samples + 1, first: spot.first.min(time), last: spot.last.max(time) };
+            self.spots.add(&sample);
             self.before_samples.get_or_insert(Origin { part, position, size: 0 });
             sample.time
         } else if let Some(change) = Change::parse(record) {
@@ -75,6 +63,7 @@ impl Session {
 
     /// Puts what has been taken in on the timeline.
     pub fn settle(&mut self) {
+        self.spots.settle();
         self.timeline.extend(std::mem::take(&mut self.pending), self.window.is_some());
     }
 }

@@ -4,6 +4,7 @@
 //! looked up in any order, so they never have to be held or sorted.
 
 use super::maps::Backing;
+use super::spots::{Spot, Tally};
 use crate::addr::{ProcessAddr, Span, SpanMap, containing};
 use crate::id::Pid;
 use crate::perfdata::Mode;
@@ -116,6 +117,16 @@ impl Timeline {
     pub const KERNEL: ImageId = ImageId(0);
     /// How the name of a mapping starts that stands for one kernel symbol.
     pub const SYMBOL: &[u8] = b"symbol:";
+
+    /// The address space that code in this mode is in, for a process whose own is `image`.
+    #[inline]
+    pub fn space(mode: Mode, image: Option<ImageId>) -> Option<ImageId> {
+        match mode {
+            Mode::User => image,
+            Mode::Kernel => Some(Self::KERNEL),
+            Mode::Other => None,
+        }
+    }
 
     pub fn map(&self, id: MapId) -> &Mapped {
         &self.maps[id.0 as usize]
@@ -319,12 +330,26 @@ impl<'a> Cursor<'a> {
     }
 
     #[inline]
-    pub fn map(&mut self, image: ImageId, addr: ProcessAddr, time: u64) -> Option<MapId> {
+    pub fn hit(&mut self, image: ImageId, addr: ProcessAddr, time: u64) -> &Hit {
         let slot = ((addr.0 >> 14) ^ u64::from(image.0) << 40).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 54;
         let (recent, time) = (&mut self.recent[slot as usize], time.min(LATEST));
         if recent.0 != image || !recent.1.holds(addr, time) {
             *recent = (image, self.timeline.lookup(image, addr, time));
         }
-        recent.1.map
+        &recent.1
+    }
+
+    #[inline]
+    pub fn map(&mut self, image: ImageId, addr: ProcessAddr, time: u64) -> Option<MapId> {
+        self.hit(image, addr, time).map
+    }
+
+    /// Whether all the samples at a spot are in one address space and one mapping.
+    pub fn is_steady(&mut self, spot: &Spot, tally: &Tally) -> bool {
+        let image = self.image(spot.pid, tally.first);
+        let holds = |during: &Range<u64>| during.contains(&tally.last);
+        holds(&self.process.2)
+            && Timeline::space(spot.mode, image)
+                .is_none_or(|space| holds(&self.hit(space, spot.addr, tally.first).during))
     }
 }

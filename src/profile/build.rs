@@ -1,7 +1,7 @@
 //! From a recording to a profile.
 
 use super::unwind::Unwinder;
-use super::{Context, EventTotal, Location, LocationId, Profile, Weight};
+use super::{Context, EventTotal, Location, LocationId, Profile, Weight, stacks};
 use crate::addr::{Address, ProcessAddr};
 use crate::error::Result;
 use crate::id::Pid;
@@ -9,6 +9,7 @@ use crate::perfdata::Mode;
 use crate::perfdata::sample::Sample;
 use crate::process::maps::DELETED;
 use crate::process::recording::Recording;
+use crate::process::spots::{Spot, Tally};
 use crate::process::timeline::{Cursor, ImageId, LATEST, MapId, Timeline};
 use crate::reason::Reason;
 use crate::resolve::kernel::Kernel;
@@ -50,7 +51,7 @@ impl<T: Clone + Eq + Hash> Interner<T> {
 const UNMAPPED: [MapId; 3] = [MapId(u32::MAX), MapId(u32::MAX - 1), MapId(u32::MAX - 2)];
 
 /// An event, a tid and an address space.
-type Thread = (usize, Pid, Option<ImageId>);
+type Thread = (u32, Pid, Option<ImageId>);
 
 struct Builder<'a> {
     replay: &'a Replay<'a>,
@@ -66,21 +67,33 @@ struct Builder<'a> {
     /// Each function is demangled once.
     functions: FxHashMap<(*const Binary, Name, u64), LocationId>,
     threads: FxHashMap<Thread, (Range<u64>, u32)>,
+    /// Return addresses are few and come again and again, so most skip the lookups above.
+    callers: Vec<Caller>,
 }
 
+#[derive(Clone)]
+struct Caller {
+    addr: ProcessAddr,
+    space: ImageId,
+    location: LocationId,
+    during: Range<u64>,
+}
+
+const CALLER_BITS: u32 = 15;
+
 impl Builder<'_> {
-    fn context(&mut self, sample: &Sample<'_>, image: Option<ImageId>) -> u32 {
-        let (key, time) = ((sample.event, sample.tid, image), sample.time.min(LATEST));
+    fn context(&mut self, spot: &Spot, time: u64, image: Option<ImageId>) -> u32 {
+        let key = (spot.event, spot.tid, image);
         if let Some((_, context)) = self.threads.get(&key).filter(|(during, _)| during.contains(&time)) {
             return *context;
         }
         let timeline = self.replay.timeline();
-        let (comm, during) = timeline.comm(sample.tid, time);
-        let fallback = || if sample.tid == 0 { "swapper".into() } else { format!(":{}", sample.tid as i32) };
-        let comm = comm.or(timeline.comm(sample.pid, time).0).map_or_else(fallback, Name::to_string);
+        let (comm, during) = timeline.comm(spot.tid, time);
+        let fallback = || if spot.tid == 0 { "swapper".into() } else { format!(":{}", spot.tid as i32) };
+        let comm = comm.or(timeline.comm(spot.pid, time).0).map_or_else(fallback, Name::to_string);
         let context = self.contexts.add(Context {
-            event: sample.event,
-            pid: sample.pid,
+            event: spot.event as usize,
+            pid: spot.pid,
             comm,
             container: image.and_then(|image| self.replay.container(image)),
         });
@@ -153,13 +166,25 @@ impl Builder<'_> {
     }
 
     #[inline]
+    fn push_caller(&mut self, mode: Mode, image: Option<ImageId>, addr: ProcessAddr, time: u64, stack: &mut Vec<u32>) {
+        let Some(space) = Timeline::space(mode, image) else { return self.push(mode, image, addr, time, stack) };
+        let slot =
+            ((addr.0 ^ u64::from(space.0) << 48).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - CALLER_BITS)) as usize;
+        let known = &self.callers[slot];
+        if known.addr == addr && known.space == space && known.during.contains(&time) {
+            return stack.push(known.location);
+        }
+        let start = stack.len();
+        self.push(mode, image, addr, time, stack);
+        if let [location] = stack[start..] {
+            self.callers[slot] =
+                Caller { addr, space, location, during: self.cursor.hit(space, addr, time).during.clone() };
+        }
+    }
+
+    /// Appends the locations at an address.
     fn push(&mut self, mode: Mode, image: Option<ImageId>, addr: ProcessAddr, time: u64, stack: &mut Vec<u32>) {
-        let image = match mode {
-            Mode::User => image,
-            Mode::Kernel => Some(Timeline::KERNEL),
-            Mode::Other => None,
-        };
-        let map = image.and_then(|image| self.cursor.map(image, addr, time));
+        let map = Timeline::space(mode, image).and_then(|space| self.cursor.map(space, addr, time));
         // A broken frame pointer leads anywhere, and all such addresses are alike.
         let key = map
             .map_or((UNMAPPED[mode as usize], if mode == Mode::Kernel { addr } else { ProcessAddr(0) }), |map| {
@@ -176,12 +201,23 @@ impl Builder<'_> {
         stack.extend(self.resolved[start as usize..end as usize].iter().copied());
     }
 
-    /// Fills `key` with the sample's context and locations.
+    /// Appends the context and the location of a spot to `key`.
+    fn locate(&mut self, spot: &Spot, time: u64, key: &mut Vec<u32>) -> Option<ImageId> {
+        let image = self.cursor.image(spot.pid, time);
+        key.push(self.context(spot, time, image));
+        self.push(spot.mode, image, spot.addr, time, key);
+        image
+    }
+
+    /// Whether the samples at a spot all mean the same, so that one can stand for all.
+    fn is_steady(&mut self, spot: &Spot, tally: &Tally) -> bool {
+        self.cursor.is_steady(spot, tally) && self.replay.timeline().comm(spot.tid, tally.first).1.contains(&tally.last)
+    }
+
+    /// Appends the sample's context and locations to `key`.
     fn describe(&mut self, sample: &Sample<'_>, key: &mut Vec<u32>) {
-        let image = self.cursor.image(sample.pid, sample.time);
-        key.clear();
-        key.push(self.context(sample, image));
-        self.push(sample.mode, image, sample.ip, sample.time, key);
+        let time = sample.time.min(LATEST);
+        let image = self.locate(&Spot::of(sample), time, key);
         if !self.depth.callers {
             return;
         }
@@ -196,8 +232,8 @@ impl Builder<'_> {
             // addresses, which may be past the end of a function that ends with a call.
             match previous.replace(mode) {
                 None if mode == sample.mode => {}
-                Some(before) if before == mode => self.push(mode, image, addr.plus(u64::MAX), sample.time, key),
-                _ => self.push(mode, image, addr, sample.time, key),
+                Some(before) if before == mode => self.push_caller(mode, image, addr.plus(u64::MAX), time, key),
+                _ => self.push(mode, image, addr, time, key),
             }
         }
     }
@@ -223,6 +259,10 @@ pub(crate) fn build(recording: &Recording, replay: &Replay<'_>, kernel: &Kernel<
         resolved,
         functions,
         threads,
+        callers: vec![
+            Caller { addr: ProcessAddr(0), space: Timeline::KERNEL, location: 0, during: 0..0 };
+            1 << CALLER_BITS
+        ],
     };
     let total = |event: &crate::perfdata::attr::Event| EventTotal {
         name: event.name.clone(),
@@ -230,18 +270,23 @@ pub(crate) fn build(recording: &Recording, replay: &Replay<'_>, kernel: &Kernel<
         weight: Weight::default(),
     };
     let mut events: Vec<_> = session.facts.events.list.iter().map(total).collect();
-    let (mut stacks, mut key) = (FxHashMap::<Box<[u32]>, Weight>::default(), Vec::new());
-    recording.for_each_sample(session, "resolving", |sample| {
-        let weight = Weight { period: sample.period.max(1), samples: 1 };
-        events[sample.event].weight += weight;
-        builder.describe(sample, &mut key);
-        match stacks.get_mut(&key[..]) {
-            Some(sum) => *sum += weight,
-            None => _ = stacks.insert(key[..].into(), weight),
+    let spots = session.spots.exactly().filter(|_| !has_callers);
+    let spots = spots.filter(|spots| spots.clone().all(|(spot, tally)| builder.is_steady(spot, tally)));
+    let (read, stacks) = stacks::add_up(|stacks| {
+        let Some(spots) = spots else {
+            return recording.for_each_sample(session, "resolving", |sample| {
+                let weight = Weight { period: sample.period.max(1), samples: 1 };
+                events[sample.event].weight += weight;
+                stacks.add(weight, |key| builder.describe(sample, key));
+            });
+        };
+        for (spot, &Tally { samples, period, first, .. }) in spots {
+            events[spot.event as usize].weight += Weight { period, samples };
+            stacks.add(Weight { period, samples }, |key| _ = builder.locate(spot, first, key));
         }
-    })?;
-    let mut stacks: Vec<_> = stacks.into_iter().collect();
-    stacks.sort_unstable();
+        Ok(())
+    });
+    read?;
     // Newer perf repeats at the end, as lost samples, what the kernel reported as lost records.
     let lost = timeline.lost_records.max(timeline.lost_samples);
     let duration = session.window.map_or(0, |(first, last)| (last - first) as i64);

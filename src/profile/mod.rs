@@ -1,6 +1,7 @@
 //! Samples, added up by stack. Memory follows the distinct stacks, however many samples there are.
 
 pub(crate) mod build;
+mod stacks;
 mod unwind;
 
 use crate::id::Pid;
@@ -78,7 +79,7 @@ pub(crate) struct Profile {
     pub locations: Vec<Location>,
     pub contexts: Vec<Context>,
     /// An index into `contexts`, then the locations, innermost first.
-    stacks: Vec<(Box<[u32]>, Weight)>,
+    stacks: stacks::Stacks,
     /// Whether the stacks go beyond the function that was running.
     pub has_callers: bool,
     pub lost: u64,

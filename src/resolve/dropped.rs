@@ -6,7 +6,9 @@
 use super::replay::Replay;
 use super::witness::{Handle, Witness};
 use crate::id::Pid;
+use crate::perfdata::Mode;
 use crate::perfdata::record::Mmap;
+use crate::process::timeline::Cursor;
 use crate::store::snapshot::Lifetime;
 use std::cmp::Ordering;
 use std::collections::BTreeSet;
@@ -15,11 +17,14 @@ use std::rc::Rc;
 impl Replay<'_> {
     /// Adds the mappings that samples need and that witnesses vouch for.
     pub(super) fn restore_dropped(&mut self) {
-        let timeline = self.timeline();
-        let unmapped = self.session.spots.iter().filter_map(|(&(pid, addr), spot)| {
-            let Some(image) = timeline.image_at(pid, spot.first).0 else { return addr.and(Some(pid)) };
-            let first = timeline.image(timeline.lineage(image).last()?);
-            (first.since == 0 && timeline.lookup(image, addr?, spot.first).map.is_none()).then_some(first.pid)
+        let (timeline, mut cursor) = (self.timeline(), Cursor::new(self.timeline()));
+        let in_user_space = self.session.spots.roughly().filter(|(spot, _)| spot.mode == Mode::User);
+        let unmapped = in_user_space.filter_map(|(spot, tally)| match cursor.image(spot.pid, tally.first) {
+            Some(image) if cursor.map(image, spot.addr, tally.first).is_some() => None,
+            Some(image) => Some(timeline.image(timeline.lineage(image).last()?))
+                .filter(|first| first.since == 0)
+                .map(|first| first.pid),
+            None => Some(spot.pid),
         });
         let records: Vec<_> = unmapped.collect::<BTreeSet<_>>().into_iter().flat_map(|pid| self.dropped(pid)).collect();
         if let Some(origin) = self.session.before_samples {

@@ -88,7 +88,7 @@ impl Resolver {
         format!("{} {} {:?}", env!("CARGO_PKG_VERSION"), SymbolTable::REVISION, self.demangle)
     }
 
-    /// What a finished table is filed under, if its files' hashes are known without reading them.
+    /// What a finished table is filed under, if the store may know its files.
     fn table_key(&self, binary: &Binary) -> Option<Digest> {
         let store = self.store.as_ref().ok().filter(|_| binary.elf.is_some())?;
         let mut key = self.edition().into_bytes();

@@ -16,6 +16,7 @@ use crate::process::procfs::Proc;
 use crate::symbols::SymbolTable;
 use crate::sys::atomic::{self, Draft, create_private_dir};
 use crate::sys::clock::{self, SECOND};
+use crate::sys::query;
 use rustc_hash::FxHashMap;
 use snapshot::{Identity, Snapshot};
 use std::fs::{self, File};
@@ -160,27 +161,26 @@ impl Store {
         Ok(blob)
     }
 
-    /// The link that says which object a file is. Only where a file's stamp can be trusted to
-    /// change with its content: images with whole-second times reuse theirs, and FUSE makes them up.
-    fn index_path(&self, blob: &Blob) -> Option<PathBuf> {
-        let key = blob.key();
-        let trusted =
-            matches!(key, BlobKey::File { stamp, .. } if stamp.changed % SECOND != 0) && blob.file().is_some();
-        let name = Digest::of(&serde_json::to_vec(&(&self.boot_id, key)).ok().filter(|_| trusted)?);
-        Some(self.root.join(INDEX).join(name.to_string()))
+    fn index_link(&self, key: &impl serde::Serialize) -> Option<PathBuf> {
+        Some(self.root.join(INDEX).join(Digest::of(&serde_json::to_vec(key).ok()?).to_string()))
     }
 
-    /// The hash of `blob`, if it is known without reading it.
+    /// The link that says which object a file is, where its stamp can be trusted to change with its content.
+    fn link_by_stamp(&self, blob: &Blob) -> Option<PathBuf> {
+        let (BlobKey::File { stamp, .. }, Some(file)) = (blob.key(), blob.file()) else { return None };
+        // Two images with whole-second times can have the same stamps, but never the same mount.
+        let settled = clock::wall().saturating_sub(stamp.changed) > 2 * SECOND;
+        let mount = if stamp.changed % SECOND == 0 { query::unique_mount(file).filter(|_| settled)? } else { 0 };
+        self.index_link(&(&self.boot_id, blob.key(), mount))
+    }
+
+    /// The hash of `blob`, if the store may have that content. Each container has its own stamp for
+    /// one binary, so a file that has the size of an object is hashed; that is cheaper than copying it.
     pub fn known_digest(&self, blob: &Blob) -> Option<Digest> {
-        let indexed = || {
-            fs::read_link(self.index_path(blob)?)
-                .ok()?
-                .to_str()?
-                .parse()
-                .ok()
-                .inspect(|&digest| blob.assume_digest(digest))
-        };
-        if blob.file().is_some() { blob.known_digest().or_else(indexed) } else { blob.digest().ok() }
+        let read = |link: Option<PathBuf>| fs::read_link(link?).ok()?.to_str()?.parse::<Digest>().ok();
+        let by_stamp = || read(self.link_by_stamp(blob)).inspect(|&digest| blob.assume_digest(digest));
+        let worth_hashing = || blob.file().is_none() || read(self.index_link(&blob.len())).is_some();
+        blob.known_digest().or_else(by_stamp).or_else(|| worth_hashing().then(|| blob.digest().ok())?)
     }
 
     pub fn has_table(&self, key: Digest) -> bool {
@@ -227,16 +227,21 @@ impl Writer<'_> {
         let store = self.store;
         let is_stored =
             |digest: &Digest| fs::metadata(store.object_path(*digest)).is_ok_and(|meta| meta.len() == blob.len());
-        if let Some(digest) = store.known_digest(blob).filter(is_stored) {
-            return Ok(digest);
-        }
-        let mut draft = Draft::new(&store.root.join(OBJECTS))?;
-        let digest = blob.copy_to(draft.file())?;
-        if !is_stored(&digest) {
-            draft.replace(&store.object_path(digest))?;
-        }
-        if let Some(link) = store.index_path(blob) {
-            // Only a shortcut, which another writer may have made first.
+        let digest = match store.known_digest(blob).filter(is_stored) {
+            Some(digest) => digest,
+            None => {
+                let mut draft = Draft::new(&store.root.join(OBJECTS))?;
+                let digest = blob.copy_to(draft.file())?;
+                if !is_stored(&digest) {
+                    draft.replace(&store.object_path(digest))?;
+                }
+                digest
+            }
+        };
+        for link in
+            [store.link_by_stamp(blob), blob.file().and_then(|_| store.index_link(&blob.len()))].into_iter().flatten()
+        {
+            // Only a shortcut, which is usually there already.
             _ = std::os::unix::fs::symlink(digest.to_string(), link);
         }
         Ok(digest)

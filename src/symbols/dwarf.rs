@@ -8,6 +8,7 @@ use crate::elf::Elf;
 use crate::limits;
 use crate::text::Name;
 use gimli::{AttributeValue, DwoId, Reader as _, RunTimeEndian, Section as _, SectionId};
+use rayon::prelude::*;
 use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -148,14 +149,14 @@ pub(crate) fn split_units(file: &Elf) -> Vec<(DwoId, Name)> {
 /// Reading DWARF is slow, and pointless when the symbol tables have left no function out.
 fn is_needed(inputs: &Inputs<'_>, text: &[Span<ElfAddr>]) -> bool {
     let nameless = |frame: &Span<ElfAddr>| {
-        let next = inputs.symbols.get(inputs.symbols.partition_point(|(symbol, _)| symbol.addr < frame.start));
+        let next = || inputs.symbols.get(inputs.symbols.partition_point(|(symbol, _)| symbol.addr < frame.start));
         text.iter().any(|text| text.covers(*frame))
             && overlapping(inputs.named, *frame, |named| named.span).is_empty()
-            && next.is_none_or(|(symbol, _)| !frame.contains(symbol.addr))
+            && next().is_none_or(|(symbol, _)| !frame.contains(symbol.addr))
     };
     let total = text.iter().map(|text| u128::from(text.len())).sum::<u128>();
     let named = inputs.named.iter().map(|named| u128::from(named.span.len())).sum::<u128>();
-    named < total * 9 / 10 || inputs.frames.iter().any(nameless)
+    named < total * 9 / 10 || inputs.frames.par_iter().any(nameless)
 }
 
 pub(super) fn functions(inputs: &Inputs<'_>) -> Vec<Function<'static>> {

@@ -5,6 +5,7 @@ use super::{Function, Source};
 use crate::addr::{ElfAddr, Span, containing};
 use crate::elf::Elf;
 use gimli::{BaseAddresses, CieOrFde, EhFrame, UnwindSection};
+use rayon::prelude::*;
 
 /// Sorted, and without overlaps.
 pub(super) fn bounds(elf: &Elf) -> Vec<Span<ElfAddr>> {
@@ -32,6 +33,6 @@ pub(super) fn functions(inputs: &Inputs<'_>) -> Vec<Function<'static>> {
     let named = |frame: &Span<ElfAddr>| {
         containing(inputs.named, frame.start, |named| named.span).is_some_and(|named| named.span.covers(*frame))
     };
-    let unnamed = inputs.frames.iter().filter(|frame| !named(frame));
+    let unnamed = inputs.frames.par_iter().filter(|frame| !named(frame));
     unnamed.map(|&span| Function { span, name: Default::default(), source: Source::EhFrame }).collect()
 }

@@ -1,5 +1,6 @@
 //! Builds one table from all the sources. Each source names only what those before it left unnamed.
 
+use super::table::PART;
 use super::{DebugFiles, Function, Source, SymbolTable, dwarf, eh_frame, go, plt};
 use crate::addr::{Address, ElfAddr, Span, containing, overlapping};
 use crate::elf::Elf;
@@ -42,7 +43,8 @@ pub(super) fn with_symbols<T>(elf: &Elf, debug: &DebugFiles, then: impl FnOnce(&
     for (table, source) in &tables {
         symbols.extend(table.code().into_iter().map(|symbol| (symbol, *source)));
     }
-    symbols.par_sort_unstable_by(|a, b| a.0.addr.cmp(&b.0.addr).then_with(|| preference(a).cmp(&preference(b))));
+    symbols.par_sort_unstable_by_key(|(symbol, _)| symbol.addr);
+    symbols.par_chunk_by_mut(|a, b| a.0.addr == b.0.addr).for_each(|aliases| aliases.sort_unstable_by_key(preference));
     then(&symbols)
 }
 
@@ -60,7 +62,10 @@ pub(super) fn build(elf: &Elf, debug: &DebugFiles) -> SymbolTable {
             let found = source(&Inputs { elf, debug, symbols, frames: &frames, named: &named });
             fill(&mut named, flatten(found));
         }
-        SymbolTable::new(named.iter().map(|function| (function.span, &function.name, function.source)))
+        let part = |functions: &[Function<'_>]| {
+            SymbolTable::new(functions.iter().map(|function| (function.span, &function.name, function.source)))
+        };
+        SymbolTable::join(named[..named.len().min(crate::limits::SYMBOLS)].par_chunks(PART).map(part).collect())
     })
 }
 
@@ -84,9 +89,9 @@ fn sized_symbols<'a>(symbols: &[(Symbol<'a>, Source)]) -> Vec<Function<'a>> {
 fn sizeless_symbols(inputs: &Inputs<'_>) -> Vec<Function<'static>> {
     let Inputs { symbols, frames, named, .. } = *inputs;
     let complete = symbols.iter().any(|(_, source)| *source != Source::Dynsym);
-    let functions = symbols.iter().enumerate().filter_map(|(index, &(symbol, source))| {
+    let functions = symbols.par_iter().enumerate().filter_map(|(index, &(symbol, source))| {
         let (start, first_alias) = (symbol.addr, index == 0 || symbols[index - 1].0.addr != symbol.addr);
-        if !first_alias || containing(named, start, |function| function.span).is_some() {
+        if !first_alias || symbol.size > 0 || containing(named, start, |function| function.span).is_some() {
             return None;
         }
         let frame = containing(frames, start, |frame| *frame);

@@ -13,6 +13,7 @@ use std::io::{self, Write};
 pub(crate) struct Entry {
     pub span: Span<ElfAddr>,
     pub source: Source,
+    part: u16,
     name_at: u32,
     name_len: u32,
 }
@@ -20,9 +21,12 @@ pub(crate) struct Entry {
 #[derive(Default)]
 pub(crate) struct SymbolTable {
     entries: Vec<Entry>,
-    /// Every name, already printable.
-    names: String,
+    /// Every name, already printable, in the parts that threads made. Joining those would cost a copy.
+    names: Vec<String>,
 }
+
+/// The functions that one thread takes on at a time.
+pub(super) const PART: usize = 4096;
 
 const ENCODED_ENTRY: usize = 21;
 
@@ -32,24 +36,48 @@ impl SymbolTable {
 
     /// Takes functions in address order. One that overlaps its predecessor is left out.
     pub fn new<N: AsRef<[u8]>>(functions: impl IntoIterator<Item = (Span<ElfAddr>, N, Source)>) -> Self {
-        let mut table = Self::default();
-        for (span, name, source) in functions.into_iter().take(limits::SYMBOLS) {
-            let name = name.as_ref();
-            table.push(span, source, |names| names.push_str(&printable(&name[..name.len().min(limits::NAME)])));
-        }
-        table
+        Self::with_names(functions.into_iter().take(limits::SYMBOLS), 0, |name: N, names| {
+            names.push_str(&printable(&name.as_ref()[..name.as_ref().len().min(limits::NAME)]));
+        })
     }
 
-    fn push(&mut self, span: Span<ElfAddr>, source: Source, write_name: impl FnOnce(&mut String)) {
-        if span.is_empty() || self.entries.last().is_some_and(|last| span.start < last.span.end) {
-            return;
+    /// `room` is a guess at the bytes that `write` will append in all.
+    fn with_names<N>(
+        functions: impl Iterator<Item = (Span<ElfAddr>, N, Source)>,
+        room: usize,
+        mut write: impl FnMut(N, &mut String),
+    ) -> Self {
+        let (mut entries, mut names) = (Vec::<Entry>::with_capacity(functions.size_hint().0), String::new());
+        _ = names.try_reserve(room);
+        for (span, name, source) in functions {
+            if span.is_empty() || entries.last().is_some_and(|last| span.start < last.span.end) {
+                continue;
+            }
+            let at = names.len();
+            // Past the limit a function keeps its bounds and goes by its address.
+            if at < limits::NAMES && names.try_reserve(8 * limits::NAME.min(at)).is_ok() {
+                write(name, &mut names);
+            }
+            entries.push(Entry { span, source, part: 0, name_at: at as u32, name_len: (names.len() - at) as u32 });
         }
-        let at = self.names.len();
-        // Past the limit a function keeps its bounds and goes by its address.
-        if at < limits::NAMES && self.names.try_reserve(8 * limits::NAME.min(at)).is_ok() {
-            write_name(&mut self.names);
+        Self { entries, names: vec![names] }
+    }
+
+    /// One table from new ones that follow each other in address order.
+    pub(super) fn join(parts: Vec<Self>) -> Self {
+        let entries = Vec::with_capacity(parts.iter().map(|part| part.entries.len()).sum());
+        let (mut whole, mut size) = (Self { entries, names: Vec::new() }, 0);
+        for Self { entries, mut names } in parts {
+            size += names.iter().map(String::len).sum::<usize>();
+            let (part, fits) = (whole.names.len() as u16, size <= limits::NAMES);
+            whole.entries.extend(entries.into_iter().map(|entry| Entry {
+                part,
+                name_len: entry.name_len * u32::from(fits),
+                ..entry
+            }));
+            whole.names.push(names.pop().filter(|_| fits).unwrap_or_default());
         }
-        self.entries.push(Entry { span, source, name_at: at as u32, name_len: (self.names.len() - at) as u32 });
+        whole
     }
 
     pub fn entries(&self) -> &[Entry] {
@@ -66,10 +94,8 @@ impl SymbolTable {
 
     /// Empty for a function of which only the bounds are known.
     pub fn name(&self, entry: &Entry) -> &str {
-        self.names
-            .get(entry.name_at as usize..)
-            .and_then(|rest| rest.get(..entry.name_len as usize))
-            .unwrap_or_default()
+        let range = entry.name_at as usize..entry.name_at as usize + entry.name_len as usize;
+        self.names.get(usize::from(entry.part)).and_then(|names| names.get(range)).unwrap_or_default()
     }
 
     /// The name, or `libfoo.so+0x1a40` for a nameless function in `file`.
@@ -82,28 +108,20 @@ impl SymbolTable {
 
     /// The same table with every name demangled, on every core.
     pub fn demangled(&self, style: Demangle) -> Self {
-        let parts: Vec<Self> = (self.entries.par_chunks(4096))
-            .map_init(Demangler::default, |demangler, entries| {
-                let mut part = Self::default();
+        let parts = self.entries.par_chunks(PART).map_init(Demangler::default, |demangler, entries| {
+            let size = entries.iter().map(|entry| entry.name_len as usize).sum::<usize>();
+            let functions = entries.iter().map(|entry| (entry.span, self.name(entry), entry.source));
+            Self::with_names(functions, 2 * size + 8 * limits::NAME, |name, names| {
                 // Short names that expand to the cap must not multiply into gigabytes.
-                let budget = entries.iter().map(|entry| entry.name_len as usize * 32).sum::<usize>() + (4 << 20);
-                for entry in entries {
-                    let style = if part.names.len() < budget { style } else { Demangle::None };
-                    part.push(entry.span, entry.source, |names| write_shown(demangler, self.name(entry), style, names));
-                }
-                part
+                write_shown(
+                    demangler,
+                    name,
+                    if names.len() < 32 * size + (4 << 20) { style } else { Demangle::None },
+                    names,
+                )
             })
-            .collect();
-        let mut whole = Self { entries: Vec::with_capacity(self.entries.len()), names: String::new() };
-        whole
-            .names
-            .reserve(parts.iter().map(|part| part.names.len()).sum::<usize>().min(limits::NAMES) + 8 * limits::NAME);
-        for part in parts {
-            for entry in &part.entries {
-                whole.push(entry.span, entry.source, |names| names.push_str(part.name(entry)));
-            }
-        }
-        whole
+        });
+        Self::join(parts.collect())
     }
 
     /// A count, then each entry's bounds, name length and source, then the names.
@@ -117,7 +135,7 @@ impl SymbolTable {
             head.push(entry.source as u8);
         }
         out.write_all(&head)?;
-        out.write_all(self.names.as_bytes())
+        self.names.iter().try_for_each(|names| out.write_all(names.as_bytes()))
     }
 
     pub fn decode(blob: &crate::blob::Blob) -> Option<Self> {
@@ -133,10 +151,10 @@ impl SymbolTable {
             if span.is_empty() || span.start < last_end {
                 return None;
             }
-            entries.push(Entry { span, source: *Source::ALL.get(usize::from(entry[20]))?, name_at, name_len });
+            entries.push(Entry { span, source: *Source::ALL.get(usize::from(entry[20]))?, part: 0, name_at, name_len });
             (name_at, last_end) = (name_at.checked_add(name_len)?, span.end);
         }
-        (name_at as usize == names.len()).then_some(Self { entries, names })
+        (name_at as usize == names.len()).then(|| Self { entries, names: vec![names] })
     }
 }
 

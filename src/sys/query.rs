@@ -2,6 +2,7 @@
 
 use crate::addr::ProcessAddr;
 use crate::id::{BuildId, Pid};
+use rustix::fs::{AtFlags, StatxFlags};
 use std::fs::File;
 use std::os::fd::AsRawFd;
 
@@ -41,6 +42,13 @@ pub(crate) fn generation(file: &File) -> Option<u64> {
     // SAFETY: the request writes at most one long.
     let status = unsafe { libc::ioctl(file.as_raw_fd(), libc::FS_IOC_GETVERSION, &mut generation) };
     (status == 0 && generation != 0).then_some(u64::from(generation as u32))
+}
+
+/// A number for the file's mount that no other mount of this boot has. Needs Linux 6.8.
+pub(crate) fn unique_mount(file: &File) -> Option<u64> {
+    const UNIQUE: StatxFlags = StatxFlags::from_bits_retain(0x4000);
+    let stat = rustix::fs::statx(file, "", AtFlags::EMPTY_PATH, UNIQUE).ok()?;
+    (stat.stx_mask & UNIQUE.bits() != 0).then_some(stat.stx_mnt_id)
 }
 
 /// Whether any process has `file` open for writing, if the kernel will say: it grants a read lease

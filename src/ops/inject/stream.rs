@@ -94,7 +94,7 @@ pub(crate) fn run(resolver: &Resolver, header: &[u8], input: impl Read, out: imp
         out.flush().context(cannot_write)?;
         usage.add_to(&mut rows, &replay);
         kernel += usage.kernel;
-        replay.session.spots.clear();
+        replay.session.spots = Default::default();
         replay.session.before_samples = None;
         batch.bytes.clear();
         batch.items.clear();

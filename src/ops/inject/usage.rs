@@ -6,6 +6,7 @@ use crate::error::Result;
 use crate::perfdata::Mode;
 use crate::perfdata::sample::Sample;
 use crate::process::recording::{Recording, Session};
+use crate::process::spots::Spot;
 use crate::process::timeline::{Cursor, ImageId, MapId, Timeline};
 use crate::reason::Reason;
 use crate::resolve::replay::{Replay, Sight};
@@ -37,22 +38,24 @@ impl Usage {
 
     /// Saves reading the samples again, unless some address changed its meaning between two of them.
     fn of_spots(session: &Session) -> Option<Self> {
-        let (timeline, mut usage) = (&session.timeline, Self::default());
-        for (&(pid, addr), spot) in &session.spots {
-            usage.images.extend(timeline.images_during(pid, spot.first, spot.last));
-            let Some(addr) = addr else {
-                usage.kernel += spot.samples;
-                continue;
-            };
-            let (image, during) = timeline.image_at(pid, spot.first);
-            let hit = image.map(|image| timeline.lookup(image, addr, spot.first));
-            if !during.contains(&spot.last) || hit.as_ref().is_some_and(|hit| !hit.during.contains(&spot.last)) {
+        let (mut cursor, mut usage) = (Cursor::new(&session.timeline), Self::default());
+        for (spot, tally) in session.spots.exactly()? {
+            if spot.mode == Mode::User && !cursor.is_steady(spot, tally) {
                 return None;
             }
-            *hit.and_then(|hit| hit.map)
-                .map_or(&mut usage.unmapped, |map| usage.hits.entry((map, addr)).or_default()) += spot.samples;
+            usage.images.extend(session.timeline.images_during(spot.pid, tally.first, tally.last));
+            usage.count(spot, tally.first, tally.samples, &mut cursor);
         }
         Some(usage)
+    }
+
+    #[inline]
+    fn count(&mut self, spot: &Spot, time: u64, samples: u64, cursor: &mut Cursor<'_>) {
+        let mut map = || cursor.image(spot.pid, time).and_then(|image| cursor.map(image, spot.addr, time));
+        *match spot.mode {
+            Mode::User => map().map_or(&mut self.unmapped, |map| self.hits.entry((map, spot.addr)).or_default()),
+            _ => &mut self.kernel,
+        } += samples;
     }
 
     #[inline]
@@ -62,13 +65,7 @@ impl Usage {
             self.images.extend(image);
             self.last_image = image;
         }
-        match (sample.mode, image) {
-            (Mode::User, Some(image)) if let Some(map) = cursor.map(image, sample.ip, sample.time) => {
-                *self.hits.entry((map, sample.ip)).or_default() += 1
-            }
-            (Mode::User, _) => self.unmapped += 1,
-            _ => self.kernel += 1,
-        }
+        self.count(&Spot::of(sample), sample.time, 1, cursor);
         if let Some(image) = image.filter(|_| callers) {
             let chain = sample.stack().chain(sample.mode).filter(|(mode, _)| *mode == Mode::User);
             self.callers.extend(chain.filter_map(|(_, addr)| cursor.map(image, addr, sample.time)));
