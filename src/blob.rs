@@ -113,7 +113,10 @@ impl Blob {
         self.check(offset, into.len() as u64)?;
         let at = self.base + offset;
         match &self.source.bytes {
-            Bytes::File(file) => file.read_exact_at(into, at),
+            Bytes::File(file) => file.read_exact_at(into, at).map_err(|error| match error.kind() {
+                io::ErrorKind::UnexpectedEof => invalid("the file shrank while it was read"),
+                _ => error,
+            }),
             Bytes::Memory(bytes) => {
                 into.copy_from_slice(&bytes[at as usize..][..into.len()]);
                 Ok(())

@@ -51,6 +51,11 @@ impl BuildId {
         self.bytes == other.bytes
     }
 
+    /// `#1a2b3c4d`, which sets a binary apart from others of its name.
+    pub fn tag(self) -> String {
+        format!("#{}", hex::encode(&self.bytes[16..]))
+    }
+
     /// `ab/cdef…`, the name below a `.build-id` folder.
     pub fn as_path(self) -> String {
         let hex = self.to_string();

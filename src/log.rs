@@ -41,22 +41,27 @@ pub(crate) fn error(error: &crate::Error) {
 
 /// A failure that the command outlives.
 pub(crate) fn setback(error: &crate::Error) {
-    once(error.to_string());
+    once(Level::Warning, error.to_string());
 }
 
 pub(crate) fn warn(text: impl AsRef<str>) {
-    once(printable(text.as_ref().as_bytes()).into_owned());
+    once(Level::Warning, printable(text.as_ref().as_bytes()).into_owned());
+}
+
+/// Like `info`, for a step that may be repeated.
+pub(crate) fn note(text: &'static str) {
+    once(Level::Info, text.into());
 }
 
 /// One cause often hits many processes; once is enough.
-fn once(text: String) {
+fn once(level: Level, text: String) {
     let mut said = crate::lock(&SAID);
     let said = said.get_or_insert_default();
     if said.len() > 4096 {
         said.clear();
     }
     if !said.contains(&text) {
-        write(Level::Warning, &text);
+        write(level, &text);
         said.insert(text);
     }
 }

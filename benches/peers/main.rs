@@ -178,6 +178,7 @@ fn growth(lab: &Lab) {
             [("300 MB", FRESH, &run("perf.data")), ("3 GB", FRESH, &run("tenfold.data"))],
         );
     }
+    compare(lab, "Growth: cp", [("300 MB", FRESH, "cp perf.data out"), ("3 GB", FRESH, "cp tenfold.data out")]);
     lab.sh("rm -f tenfold.data out");
 }
 

@@ -176,14 +176,15 @@ pub(super) enum Command {
     #[command(
         after_help = "Example:\n  perfmap-gen inject -i perf.data --in-place\n  perf record -o - -p 9512 -- sleep 5 | perfmap-gen inject -i - -o - | perf report -i -"
     )]
+    #[command(group = clap::ArgGroup::new("result").required(true))]
     Inject {
         #[command(flatten)]
         input: Input,
         /// Write the result here; - is standard output
-        #[arg(short, long, value_name = "FILE", required_unless_present = "in_place")]
+        #[arg(short, long, value_name = "FILE", group = "result")]
         output: Option<PathBuf>,
         /// Replace the recording
-        #[arg(long, conflicts_with = "output")]
+        #[arg(long, group = "result")]
         in_place: bool,
         /// How perf gets the names
         #[arg(long, value_enum, default_value_t, ignore_case = true)]

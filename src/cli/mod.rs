@@ -180,7 +180,7 @@ fn run(cli: Cli) -> Result<Outcome> {
             ops::pack::pack(&resolver()?, &input.input, &output, symbols_only, json)
         }
         Command::Unpack { pack, output } => {
-            ops::pack::unpack(&PerfCache::new(settings.buildid_dir.as_deref()), &pack, &output)
+            ops::pack::unpack(&PerfCache::new(settings.buildid_dir.as_deref()), &pack, &output, json)
         }
         Command::Watch(watch) => {
             // A recording that is still going on may need the map of a process that has ended.

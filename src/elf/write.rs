@@ -15,6 +15,8 @@ use std::io;
 pub(crate) const BINARY_DIGEST: &str = ".perfmap.binary";
 /// The name of the dwz supplement, beside the symbol file.
 pub(crate) const SUPPLEMENT: &str = "dwz";
+/// The size of the text in the symbol file for a JIT map or a label.
+pub(crate) const FLAT_SIZE: u64 = 1 << 57;
 
 /// The machine and segments that a symbol file describes.
 pub(crate) struct Shape {
@@ -68,10 +70,10 @@ impl Shape {
 
     /// One segment over all of user space, in which offsets and addresses are the same.
     pub fn flat() -> Self {
-        const SIZE: u64 = 1 << 57;
         let (offset, addr) = (FileOffset(0), ElfAddr(0));
         let flags = elf::ProgramFlags(elf::PF_R.0 | elf::PF_X.0);
-        let all = Segment { kind: elf::PT_LOAD, flags, offset, addr, file_size: SIZE, memory_size: SIZE, align: 1 };
+        let all =
+            Segment { kind: elf::PT_LOAD, flags, offset, addr, file_size: FLAT_SIZE, memory_size: FLAT_SIZE, align: 1 };
         let machine = if cfg!(target_arch = "aarch64") { elf::EM_AARCH64 } else { elf::EM_X86_64 };
         let text = (all.in_memory(), offset);
         Self { wide: true, endian: Endianness::Little, machine, fixed: false, loads: vec![all], text, unwind: None }

@@ -2,7 +2,7 @@
 
 use super::capture::{MapContent, MapState, Observer, runs_code};
 use super::rows::{Row, Rows};
-use super::{Outcome, print_json};
+use super::{Outcome, is_same_file, print_json};
 use crate::addr::{ElfAddr, ProcessAddr, Span};
 use crate::blob::Blob;
 use crate::elf::Elf;
@@ -271,6 +271,9 @@ fn tell(summary: &Summary) {
 
 /// The map of one file, loaded with `bias` added to its addresses.
 pub(crate) fn from_file(resolver: &Resolver, path: &Path, bias: u64, output: &Path, access: Access) -> Result<Outcome> {
+    if is_same_file(path, output) {
+        return Err(Error::usage("the map would replace the binary").help("give -o another name"));
+    }
     let elf = Root::HOST.open(path).and_then(Elf::parse).context(|| format!("cannot use {}", path.display()))?;
     if crate::sys::fs::is_oversized(&elf.blob) {
         return Err(Error::new(format!("{}: {}", path.display(), Reason::TooLarge)).help(Reason::TooLarge.advice()));

@@ -48,6 +48,12 @@ fn write_output(path: &Path, write: impl FnOnce(&mut dyn Write) -> io::Result<()
     attempt().context(|| cannot_write(path))
 }
 
+/// Whether writing `output` would replace `input`.
+fn is_same_file(input: &Path, output: &Path) -> bool {
+    !Output::is_stream(output)
+        && output.canonicalize().is_ok_and(|output| input.canonicalize().is_ok_and(|input| input == output))
+}
+
 fn cannot_write(path: &Path) -> String {
     if path == Path::new("-") {
         "cannot write to standard output".into()

@@ -5,7 +5,7 @@ use super::inject::plan::{Planner, Reach};
 use super::inject::usage::Usage;
 use super::inject::{self, Summary};
 use super::rows::Rows;
-use super::{Outcome, cannot_write, print_json, write_output};
+use super::{Outcome, cannot_write, is_same_file, print_json, write_output};
 use crate::blob::Blob;
 use crate::elf::Elf;
 use crate::elf::write::{BINARY_DIGEST, SUPPLEMENT, SymbolFile};
@@ -52,7 +52,7 @@ pub(crate) fn pack(
     json: bool,
 ) -> Result<Outcome> {
     let (recording, session) = Recording::open(input)?;
-    if output.canonicalize().is_ok_and(|output| input.canonicalize().is_ok_and(|input| input == output)) {
+    if is_same_file(input, output) {
         return Err(
             Error::usage("the pack would replace the recording").help("give -o another name, such as profile.tar")
         );
@@ -216,7 +216,12 @@ fn entry(members: &BTreeMap<String, Blob>, id: BuildId) -> Option<CacheEntry> {
     genuine.then(|| CacheEntry { id, symbols, binary, supplement: members.get(&member(id, SUPPLEMENT)).cloned() })
 }
 
-pub(crate) fn unpack(cache: &PerfCache, input: &Path, output: &Path) -> Result<Outcome> {
+pub(crate) fn unpack(cache: &PerfCache, input: &Path, output: &Path, json: bool) -> Result<Outcome> {
+    if is_same_file(input, output) {
+        return Err(
+            Error::usage("the recording would replace the pack").help("give -o another name, such as perf.data")
+        );
+    }
     let pack = Pack::open(input)?;
     let copy = |blob: &Blob, out: &mut dyn Write| blob.for_each_chunk(|chunk| out.write_all(chunk));
     let parts = pack.parts();
@@ -237,6 +242,10 @@ pub(crate) fn unpack(cache: &PerfCache, input: &Path, output: &Path) -> Result<O
             write_output(&folder.path().join(name.as_deref().unwrap_or(MAIN_PART.as_ref())), |out| copy(file, out))?;
         }
         std::fs::rename(folder.path(), output).context(|| cannot_write(output))?;
+    }
+    if json && !Output::is_stream(output) {
+        let summary = serde_json::json!({ "output": output.to_string_lossy(), "cache": cache.root.to_string_lossy(), "symbol_files": pack.entries.len() });
+        return print_json(&summary).map(|()| Outcome::Complete);
     }
     log::info(format!(
         "wrote {}, and {} to {}",

@@ -1,7 +1,7 @@
 //! `perfmap-gen report`.
 
 use super::pack::Source;
-use super::{Outcome, write_output};
+use super::{Outcome, is_same_file, write_output};
 use crate::error::{Error, Result};
 use crate::id::Pid;
 use crate::log;
@@ -72,7 +72,7 @@ fn events(profile: &Profile, wanted: Option<&str>) -> Result<Vec<usize>> {
 
 pub(crate) fn run(settings: &Settings, request: Request) -> Result<Outcome> {
     let Request { input, output, format, mut sort, .. } = request;
-    if output.canonicalize().is_ok_and(|output| input.canonicalize().is_ok_and(|input| input == output)) {
+    if is_same_file(&input, &output) {
         return Err(Error::usage("the report would replace the recording").help("give -o another name"));
     }
     let (source, session) = Source::open(settings, &input)?;

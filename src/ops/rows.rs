@@ -1,5 +1,6 @@
 //! One row for each binary: what `explain` prints, and what other commands end with.
 
+use crate::elf::write::FLAT_SIZE;
 use crate::process::maps::{Backing, DELETED};
 use crate::reason::{Attempt, Miss, Reason};
 use crate::resolve::{Observation, Placed, Resolver};
@@ -112,7 +113,13 @@ impl Rows {
                     .fold(0, u64::saturating_add)
             };
             let (covered, named) = (bytes(|_| true), bytes(|source| source != Source::EhFrame));
-            let text = binary.elf.as_ref().map_or(0, |elf| elf.text_size()).max(covered);
+            let text = binary
+                .elf
+                .as_ref()
+                .map(|elf| elf.text_size())
+                .filter(|&size| size != FLAT_SIZE)
+                .unwrap_or(0)
+                .max(covered);
             let sources: BTreeSet<_> = table.entries().iter().map(|entry| entry.source).collect();
             let (covered_percent, named_percent) = (percent(covered, text), percent(named, text));
             if named_percent < 50.0 && row.path != crate::resolve::VDSO {

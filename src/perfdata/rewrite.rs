@@ -64,6 +64,10 @@ impl Part {
             Some(header) => self.patches(header, size, edits, unpacked.is_some())?,
             None => (BTreeMap::new(), Span::default()),
         };
+        // A size of 0 means that the data runs to the end of the file.
+        if size == 0 && !rest.is_empty() {
+            return Err(invalid("its first record is damaged"));
+        }
         self.copy_patched(Span { start: whole.start, end: self.data.start }, &patches, &mut out)?;
         if unpacked.is_some() {
             let mut reader = self.reader(false);

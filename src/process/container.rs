@@ -87,9 +87,13 @@ pub(crate) fn cgroups(process: &Process) -> Vec<String> {
     String::from_utf8_lossy(&text).lines().filter_map(|line| Some(line.splitn(3, ':').nth(2)?.to_owned())).collect()
 }
 
-/// The ID of the container that a process is in, if its cgroups give it away.
+/// The ID of the container that a process is in, if its cgroups give it away or it was selected by that.
 pub(crate) fn id_of(process: &Process) -> Option<String> {
-    cgroups(process).iter().find_map(|path| id_in(path))
+    cgroups(process).iter().find_map(|path| id_in(path)).or_else(|| {
+        let selected = crate::lock(&process.proc.containers);
+        let namespace = selected.first().and_then(|_| process.link("ns/mnt"))?;
+        selected.iter().find(|(own, _)| *own == namespace).map(|(_, id)| id.clone())
+    })
 }
 
 /// Docker, containerd, CRI-O and podman all put 64 hex digits in a cgroup's name.

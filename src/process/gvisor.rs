@@ -4,6 +4,7 @@ use super::Process;
 use super::maps::Backing;
 use super::procfs::Numbering;
 use crate::addr::{ProcessAddr, Span};
+use crate::sys::clock::{self, SECOND};
 use crate::sys::query;
 use crate::text::Name;
 use std::path::Path;
@@ -50,6 +51,19 @@ impl Sandbox {
 
     pub fn stubs(&self) -> Vec<Process> {
         self.sentry.descendants()
+    }
+
+    /// The stubs of a sandbox that may have just started, once no more have come for a moment.
+    pub fn settled_stubs(&self) -> Vec<Process> {
+        let age = |process: &Process| clock::wall() - process.started();
+        loop {
+            let stubs = self.stubs();
+            let youngest = stubs.iter().chain([&self.sentry]).map(age).min().unwrap_or(0);
+            if youngest > SECOND / 3 || !(0..2 * SECOND).contains(&age(&self.sentry)) {
+                return stubs;
+            }
+            std::thread::sleep(std::time::Duration::from_millis(50));
+        }
     }
 
     /// The gofers, one for each container. They do not descend from the sentry.

@@ -3,12 +3,13 @@
 use super::Process;
 use crate::error::{Context, Error, ErrorKind, Result};
 use crate::id::{Digest, Pid};
+use crate::text::Name;
 use rustix::fs::{Mode, OFlags};
 use std::fs::File;
 use std::io::{self, Read};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 /// A pid as a /proc numbers it, which may not be how perf and the user do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -29,6 +30,8 @@ pub(crate) struct Proc {
     dir: OwnedFd,
     pub path: PathBuf,
     pub numbering: Numbering,
+    /// The selected containers, by mount namespace. Their cgroups need not show their IDs.
+    pub(super) containers: Mutex<Vec<(Name, String)>>,
 }
 
 pub(super) fn read(dir: impl AsFd, name: &str) -> io::Result<Vec<u8>> {
@@ -71,7 +74,7 @@ impl Proc {
             (Ok(levels), None) => Numbering::Outer(levels - 1),
             _ => Numbering::Given,
         };
-        Ok(Arc::new(Self { dir, path, numbering }))
+        Ok(Arc::new(Self { dir, path, numbering, containers: Mutex::default() }))
     }
 
     pub fn read(&self, name: &str) -> io::Result<Vec<u8>> {

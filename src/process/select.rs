@@ -5,7 +5,7 @@ use super::procfs::{Proc, Slot, numbers};
 use super::{Process, container};
 use crate::error::{Error, Result};
 use crate::id::Pid;
-use crate::text::printable;
+use crate::text::{Name, printable};
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -76,14 +76,14 @@ impl Cgroup {
     }
 }
 
+/// The view of a container's first process, unless its parent has the same.
+fn own_view(root: &Process) -> Option<(Name, Name)> {
+    root.view().filter(|view| Some(view) != root.parent().and_then(|parent| parent.view()).as_ref())
+}
+
 /// Whether `process` was started into one of these containers from outside, as by `runc exec`.
 pub(crate) fn has_joined(process: &Process, roots: &[(String, Process)]) -> bool {
-    let inside = |root: &Process| {
-        root.view().is_some_and(|view| {
-            Some(&view) != root.parent().and_then(|parent| parent.view()).as_ref() && Some(view) == process.view()
-        })
-    };
-    roots.iter().any(|(_, root)| inside(root))
+    roots.iter().any(|(_, root)| own_view(root).is_some_and(|view| Some(view) == process.view()))
 }
 
 impl Selector {
@@ -95,7 +95,7 @@ impl Selector {
     /// Whether the process is selected for what it is, apart from its pid and its ancestors.
     pub fn matches(&self, process: &Process) -> bool {
         let named = |pattern: &regex_lite::Regex| {
-            let program = process.arguments().first().map(crate::text::Name::base);
+            let program = process.arguments().first().map(Name::base);
             [Some(process.comm.clone()), program].iter().flatten().any(|name| pattern.is_match(&printable(name)))
         };
         let ours = process.id.pid == std::process::id() && process.proc.numbering != super::procfs::Numbering::Given;
@@ -128,7 +128,13 @@ impl Selector {
             };
             Some((state.id, proc.process(state.pid).ok().filter(same)?))
         });
-        live.collect()
+        let live: Vec<_> = live.collect();
+        let ours = proc.process(std::process::id()).ok().and_then(|us| us.link("ns/mnt"));
+        let namespaces = live.iter().filter_map(|(id, root)| {
+            Some((own_view(root).filter(|(own, _)| Some(own) != ours.as_ref())?.0, id.clone()))
+        });
+        *crate::lock(&proc.containers) = namespaces.collect();
+        live
     }
 
     /// The members of the selected cgroups: cheaper than asking every process.

@@ -180,7 +180,10 @@ impl Look<'_> {
             miss.tried.insert(0, crate::reason::Attempt { place: Miss::MAPPED.into(), result: wanted.identity() });
             miss
         })?;
-        Resolver::mention(&found, &wanted.path);
+        // A process that exits during the look leaves only the host to look in, which is no news.
+        if !found.is_from_host() || self.process.mappings().is_ok() {
+            Resolver::mention(&found, &wanted.path);
+        }
         let in_root = !mapping.name.ends_with(DELETED.as_bytes()) && self.is_in_root(&wanted.path, &found.elf);
         let generation = found
             .elf

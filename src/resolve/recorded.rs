@@ -70,13 +70,12 @@ impl Replay<'_> {
             || self.cached.borrow_mut().entry(derived).or_insert_with(|| self.resolver.load_cached(derived)).clone();
         // The original has the mangled names; the entry has what was known when it was made.
         let richer = |placed: &Placed| !is_cached || placed.binary.perf_has_symtab();
+        let name = record.name.without_suffix(&derived.tag());
         let placed = match original.filter(richer) {
-            Some(placed) => {
-                Some(Placed { name: record.name.clone(), ..placed.with(placed.binary.clone(), record.offset) })
+            Some(placed) => Some(Placed { name, ..placed.with(placed.binary.clone(), record.offset) }),
+            None => {
+                cached().map(|binary| Placement::new(binary, record.offset, name, perf_cache::PLACE, Proof::BuildId))
             }
-            None => cached().map(|binary| {
-                Placement::new(binary, record.offset, record.name.clone(), "perf's cache", Proof::BuildId)
-            }),
         };
         let tried = vec![Attempt {
             place: "perf's cache".into(),

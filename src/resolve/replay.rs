@@ -192,7 +192,7 @@ impl<'a> Replay<'a> {
 
     /// The container of a process, if a snapshot or the process itself says.
     pub fn container(&self, image: ImageId) -> Option<String> {
-        self.forebears(image).next()?.identity.container.clone()
+        self.forebears(image).find_map(|witness| witness.identity.container.clone())
     }
 
     pub(super) fn is_stub(&self, image: ImageId) -> bool {

@@ -31,8 +31,7 @@ fn put(writer: &Writer<'_>, binary: &Binary, elf: &Elf) -> io::Result<SavedBinar
 
 /// Tells a failure to read the target's file, which costs only that file, from one to write ours.
 fn is_the_target_s_fault(error: &io::Error) -> bool {
-    matches!(error.kind(), io::ErrorKind::InvalidData | io::ErrorKind::UnexpectedEof)
-        || error.raw_os_error() == Some(libc::EIO)
+    error.kind() == io::ErrorKind::InvalidData || error.raw_os_error() == Some(libc::EIO)
 }
 
 fn put_jit_map(writer: &Writer<'_>, map: Option<&Binary>) -> io::Result<Option<Digest>> {

@@ -91,6 +91,11 @@ impl Store {
 
     fn check(&self) -> Result<()> {
         let Ok(meta) = fs::metadata(&self.root) else { return Ok(()) };
+        if !meta.is_dir() {
+            return Err(
+                Error::new(format!("the store {} is not a folder", self.root.display())).help("give --store a folder")
+            );
+        }
         // Whoever can write to it decides which names we show.
         if meta.uid() != rustix::process::geteuid().as_raw() || meta.mode() & 0o002 != 0 {
             let message = format!(

@@ -165,6 +165,15 @@ impl Binary {
         &self.debug
     }
 
+    /// Whether the two are the same bytes. A build ID would not show that, since it can be forged.
+    pub fn is_copy_of(&self, other: &Self) -> bool {
+        let same = |one: &Blob, other: &Blob| {
+            one.key() == other.key() || (one.len() == other.len() && one.digest().ok() == other.digest().ok())
+        };
+        std::ptr::eq(self, other)
+            || self.elf.as_ref().zip(other.elf.as_ref()).is_some_and(|(one, other)| same(&one.blob, &other.blob))
+    }
+
     /// Every file that the names come from.
     pub fn blobs(&self) -> impl Iterator<Item = &Blob> {
         self.elf.iter().chain(self.debug().iter()).map(|elf| &elf.blob).chain(&self.map_text)

@@ -123,6 +123,8 @@ impl Output {
             Ok(Self::Stream(rustix::stdio::stdout().try_clone_to_owned()?.into()))
         } else if Self::is_stream(path) {
             Ok(Self::Stream(File::options().write(true).open(path)?))
+        } else if path.is_dir() {
+            Err(io::Error::new(io::ErrorKind::IsADirectory, "it is a folder; give a file's name"))
         } else {
             Ok(Self::File(Draft::beside(path)?, path.to_owned()))
         }

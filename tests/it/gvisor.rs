@@ -170,6 +170,20 @@ fn a_program_that_nobody_saw_never_takes_a_later_one_s_names() {
 }
 
 #[test]
+fn a_sandbox_that_forks_while_we_attach() {
+    let lab = lab!("root" "perf" "runsc" "busybox");
+    lab.rootfs();
+    lab.sh(&format!("FLAGS=-static; {TWO_PROGRAMS}"));
+    for (runsc, recorder) in
+        runscs().iter().flat_map(|runsc| [(runsc, "record -e cpu-clock:u"), (runsc, "perf record $SAMPLING")])
+    {
+        let sandbox = lab.container(runsc, "echo ready; /bin/first 1500; /bin/second");
+        lab.sh(&format!("perfmap-gen {recorder} -o perf.data -p {} -- sleep 2.5", sandbox.sentry()));
+        lab.names("perf.data").assert_named(99.0).assert_share("first_major", 3.0).assert_share("second_major", 3.0);
+    }
+}
+
+#[test]
 fn two_sandboxes_at_once() {
     let lab = lab!("root" "perf" "runsc" "busybox");
     for runsc in runscs() {

@@ -50,6 +50,7 @@ fn a_binary_replaced_during_the_recording() {
         lab.with_each_perf(|| {
             lab.sh(&format!("rm -f app; perfmap-gen perf record $SAMPLING -o perf.data -- {script}"));
             has_both(&lab.names("perf.data"));
+            lab.sh("$PERF report --stdio").prints("[.] three_quarters").prints("[.] other_major");
             // Unwatched, the first run's binary is gone, and must not get the second's names.
             lab.sh(&format!("rm -r app home; $PERF record $SAMPLING -o perf.data -- {script}"));
             let names = lab.injected("");
@@ -57,6 +58,18 @@ fn a_binary_replaced_during_the_recording() {
             names.assert_split_of("other_major", "other_minor", 15.0);
         });
     }
+}
+
+#[test]
+fn two_visible_builds_with_one_file_name() {
+    let lab = lab!("perf");
+    lab.sh(&format!("{TWO_BUILDS}; install -D right a/app; install -D other b/app"));
+    lab.with_each_perf(|| {
+        lab.sh("$PERF record $SAMPLING -o perf.data -- sh -c 'a/app 200; b/app 200'");
+        has_both(&lab.injected(""));
+        lab.sh("$PERF report --stdio -i fixed.data").prints("[.] three_quarters").prints("[.] other_major");
+        lab.sh("perfmap-gen inject -i fixed.data -o again.data; cmp fixed.data again.data");
+    });
 }
 
 #[test]

@@ -16,6 +16,14 @@ fn ours(lab: &Lab, options: &str) -> Names {
     )
 }
 
+fn words(values: &[u64]) -> Vec<u8> {
+    values.iter().flat_map(|value| value.to_le_bytes()).collect()
+}
+
+fn record(kind: u64, misc: u64, body: Vec<u8>) -> Vec<u8> {
+    [words(&[kind | misc << 32 | (8 + body.len() as u64) << 48]), body].concat()
+}
+
 #[test]
 fn stock_perf_reads_our_recording_and_both_recorders_agree() {
     let lab = lab!("perf");
@@ -67,7 +75,7 @@ fn an_ordinary_user_falls_back_and_a_refusal_names_the_setting() {
         lab.run(&format!("cd user4242; {} perfmap-gen record {options}", user.replace("$PWD", "$OLDPWD")))
     };
     if paranoid <= 2 {
-        let output = record("-- ../app 200").exits(0);
+        let output = record("-g -- ../app 200").exits(0);
         assert_eq!(output.stderr.contains("user space only"), paranoid == 2);
         let event = lab.sh("perfmap-gen report --json -i user4242/perf.data").json()["events"][0]["name"].to_string();
         assert_eq!(output.stderr.contains("cpu-clock is used"), event.contains("cpu-clock"));
@@ -143,10 +151,6 @@ fn an_aarch64_stack_is_unwound() {
     let address = |symbol: &str| {
         u64::from_str_radix(&lab.sh(&format!("llvm-nm arm | grep ' {symbol}$' | cut -c1-16 | tr -d '\\n'")).stdout, 16)
             .unwrap()
-    };
-    let words = |values: &[u64]| values.iter().flat_map(|value| value.to_le_bytes()).collect::<Vec<_>>();
-    let record = |kind: u64, misc: u64, body: Vec<u8>| {
-        [words(&[kind | misc << 32 | (8 + body.len() as u64) << 48]), body].concat()
     };
     let (leaf, registers, fields) = (address("leaf"), 0xf << 29, 1 | 2 | 1 << 5 | 1 << 12 | 1 << 13);
     let recording = [
@@ -272,6 +276,50 @@ fn kernel_frames_are_right_or_unknown() {
     let in_kernel =
         |names: Names| Names(names.0.into_iter().filter(|((_, library), _)| library == "[kernel.kallsyms]").collect());
     assert_eq!(in_kernel(ours(&lab, "-i rebooted.data --kallsyms kallsyms")), in_kernel(right));
+}
+
+#[test]
+fn bpf_programs_that_are_loaded_before_and_during_the_recording() {
+    let lab = lab!("root" "perf");
+    lab.sh("cc $F/bpf.c -o app");
+    let app = lab.start("./app");
+    for target in [format!("-p {} --duration 0.4", app.pid), "-- ./app 400".into()] {
+        lab.sh(&format!("perfmap-gen record -e cpu-clock {target}; perfmap-gen parity"));
+        let names = ours(&lab, "");
+        assert!(
+            names.share_where(|name, _| name.starts_with("bpf_prog_") && name.ends_with("_multiply")) > 50.0,
+            "{names:#?}"
+        );
+    }
+}
+
+/// A recording built record by record, since a test cannot count on loading a module.
+#[test]
+fn a_module_is_named_only_by_the_symbols_of_its_own_boot() {
+    let lab = lab!();
+    let (text, module) = (0xffff_ffff_8100_0000, 0xffff_ffff_c000_0000);
+    let map = |start: u64, offset: u64, name: &str| {
+        record(1, 1, [words(&[u32::MAX.into(), start, 0x2000, offset]), format!("{name:\0<32}").into()].concat())
+    };
+    let recording = [
+        [&b"PERFILE2"[..], &words(&[16])].concat(),
+        record(64, 0, words(&[1 | 64 << 32, 0, 1, 3, 0, 0, 0, 0])),
+        map(text, text, "[kernel.kallsyms]_text"),
+        map(module, 0, "/lib/modules/nf-nat.ko.xz"),
+        record(9, 1, words(&[text + 0x110, 7 | 7 << 32])),
+        record(9, 1, words(&[module + 0x10, 7 | 7 << 32])),
+    ];
+    lab.write("perf.data", recording.concat());
+    for (shift, expected) in [(0, "translate"), (0x20_0000, "[nf_nat]")] {
+        let (text, start, end) = (text + shift, text + shift + 0x100, text + shift + 0x2000);
+        lab.write(
+            "kallsyms",
+            format!("{text:x} T _text\n{start:x} T schedule\n{end:x} T _etext\n{module:x} t translate\t[nf_nat]\n"),
+        );
+        lab.sh("perfmap-gen report --format folded --kallsyms kallsyms")
+            .prints(";schedule 1\n")
+            .prints(&format!(";{expected} 1\n"));
+    }
 }
 
 #[test]

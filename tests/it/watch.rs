@@ -95,6 +95,25 @@ fn dlopen_and_dlclose_are_followed_by_events_and_by_polling() {
     }
 }
 
+#[test]
+fn a_process_whose_events_were_lost_is_found_anyway() {
+    let lab = lab!();
+    lab.sh("cc -O1 $F/split.c -o app");
+    let flood = "for i in $(seq 3000); do /bin/true; done";
+    let mut jobs =
+        lab.start(&format!("taskset -c 0 bash -c 'echo ready; read go; {flood}; ./app & read go; /bin/true; wait'"));
+    let mut watch = watch(&lab, &format!("--pid {} --no-map --metrics-file metrics", jobs.pid));
+    watch.signal("STOP", false);
+    jobs.send_line();
+    jobs.wait_for("ready", 2);
+    watch.signal("CONT", false);
+    watch.wait_for("(app)", 1);
+    // The kernel reports the loss with its next record.
+    jobs.send_line();
+    wait_until("the loss is counted", || lab.run("grep '^perfmap_gen_lost_events_total [1-9]' metrics").status == 0);
+    assert_eq!(watch.stop("TERM"), 0);
+}
+
 /// A cgroup of our own in each kind of hierarchy that is mounted.
 struct Cgroups<'a>(&'a Lab, Vec<String>);
 

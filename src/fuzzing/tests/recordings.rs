@@ -132,3 +132,11 @@ fn a_record_with_a_payload_is_refused_inside_a_container() {
         assert_refused(file(false, &compress(&record(kind, &words(&[32]))), &[]), "compressed data is damaged");
     }
 }
+
+#[test]
+fn features_never_become_the_data_of_a_file_without_records() {
+    let mut bytes = file(false, &[0; 8], &[]);
+    bytes.pop();
+    let (recording, _) = open(Blob::from_bytes(bytes)).unwrap();
+    assert!(rewrite(&recording.parts[0].1, &Edits::new()).is_err());
+}

@@ -7,7 +7,7 @@ pub(crate) mod usage;
 pub(crate) mod write;
 
 use super::rows::Rows;
-use super::{Outcome, cannot_write, print_json};
+use super::{Outcome, cannot_write, is_same_file, print_json};
 use crate::error::{Context, Error, Result};
 use crate::log;
 use crate::perfdata::rewrite::Edits;
@@ -131,11 +131,7 @@ fn replace(resolver: &Resolver, path: &Path, mode: Mode, strict_names: bool) -> 
 
 /// `output` is `None` for `--in-place`.
 pub(crate) fn run(resolver: &Resolver, input: &Path, output: Option<&Path>, mode: Mode, json: bool) -> Result<Outcome> {
-    let is_input = |path: &&Path| {
-        path.canonicalize().is_ok_and(|path| input.canonicalize().is_ok_and(|input| input == path))
-            && !Output::is_stream(path)
-    };
-    let summary = match output.filter(|path| !is_input(path)) {
+    let summary = match output.filter(|path| !is_same_file(input, path)) {
         None if Output::is_stream(input) => {
             return Err(
                 Error::usage("a stream cannot be rewritten in place").help("give -o FILE, or -o - for standard output")

@@ -40,6 +40,9 @@ pub(crate) struct Planner<'a> {
     /// The file that each name stands for in the output. perf 6.x keeps one binary for each name,
     /// and 7.x lets a record without a build ID inherit that of another with its name.
     owners: FxHashMap<Name, FileId>,
+    /// The binary that each last part of a name stands for. `perf report` tells libraries apart by
+    /// that alone, and adds up their functions at one address under the name of either.
+    bases: FxHashMap<Name, Arc<Binary>>,
     published: FxHashMap<(Vec<BlobKey>, Name), Option<BuildId>>,
     /// What the records of each file have become, in one address space and anywhere.
     renamed: FxHashMap<(Option<ImageId>, FileKey), (Name, BuildId)>,
@@ -51,8 +54,8 @@ pub(crate) struct Planner<'a> {
 
 impl<'a> Planner<'a> {
     pub fn new(cache: &'a PerfCache, reach: Reach) -> Self {
-        let (owners, published, renamed, entries) = Default::default();
-        Self { cache, reach, owners, published, renamed, entries, changed: 0, planned: 0 }
+        let (owners, bases, published, renamed, entries) = Default::default();
+        Self { cache, reach, owners, bases, published, renamed, entries, changed: 0, planned: 0 }
     }
 
     /// The edits, by part, for the mappings that came since the last call. A stream has no `usage`,
@@ -77,6 +80,11 @@ impl<'a> Planner<'a> {
         let fixed_files: FxHashSet<_> = fixed.iter().map(|&id| file_key(&timeline.map(id).record)).collect();
         let untouched = code.iter().filter(|id| !fixed.contains(id));
         let (seen, unseen): (Vec<&MapId>, Vec<_>) = untouched.partition(|&&id| replay.resolve(id).sight == Sight::Sees);
+        for &&id in &seen {
+            for placed in replay.resolve(id).placements() {
+                self.bases.entry(timeline.map(id).record.name.base()).or_insert_with(|| placed.binary.clone());
+            }
+        }
         let bystanders = others.iter().filter(|&&id| !fixed_files.contains(&file_key(&timeline.map(id).record)));
         for &id in seen.into_iter().chain(unseen).chain(bystanders) {
             let (name, file) = file_key(&timeline.map(id).record);
@@ -149,6 +157,14 @@ impl<'a> Planner<'a> {
                 wanted.insert(Arc::as_ptr(&placed.binary));
             }
         }
+        let mut namesakes = FxHashMap::<Name, Vec<Arc<Binary>>>::default();
+        for resolution in used.iter().map(|&id| replay.resolve(id)) {
+            for placed in distinct(resolution.placements()) {
+                namesakes.entry(placed.name.base()).or_default().push(placed.binary.clone());
+            }
+        }
+        let confusable = namesakes.values().filter(|all| all.iter().any(|other| !other.is_copy_of(&all[0])));
+        wanted.extend(confusable.flatten().map(Arc::as_ptr));
         // Callers and traced branches can be anywhere, so there the samples do not tell.
         let open_ended = usage.is_none() || facts.events.have_stacks() || facts.has_trace;
         let all_used = facts.has_trace || facts.events.copy_stacks();
@@ -221,16 +237,19 @@ impl<'a> Planner<'a> {
         Ok(entry)
     }
 
-    /// The binary's own path if no other file goes by it, and else one with the same last part.
+    /// The binary's own path if no other file goes by it, and else one like it.
     fn name_for(&mut self, replay: &Replay<'_>, placed: &Placed, entry: BuildId) -> Name {
         let path = Name::new([if placed.name.starts_with(b"/") { &b""[..] } else { b"/" }, &placed.name].concat());
+        if !self.bases.entry(path.base()).or_insert_with(|| placed.binary.clone()).is_copy_of(&placed.binary) {
+            return Name::new([&path, entry.tag().as_bytes()].concat());
+        }
         // An unrelated file at the path breaks perf 7's unwinding.
         if !replay.is_shadowed(placed)
             && *self.owners.entry(path.clone()).or_insert(FileId::Build(entry)) == FileId::Build(entry)
         {
             return path;
         }
-        Name::new([format!("/perfmap-gen/{}", &entry.to_string()[32..]).as_bytes(), &path].concat())
+        Name::new([format!("/perfmap-gen/{}", &entry.tag()[1..]).as_bytes(), &path].concat())
     }
 
     /// Renames a mapping that perf would take another file for, so that it stays unknown.

@@ -15,6 +15,16 @@ pub(super) struct Grammar {
     has_workload: bool,
 }
 
+impl Grammar {
+    /// The long option that `typed` is, or is short for, if that takes a value.
+    fn long_with_value(&self, typed: &[u8]) -> Option<&'static [u8]> {
+        let known = self.long.split_whitespace().map(str::as_bytes);
+        // These are whole options too, which take none.
+        let is_flag = matches!(typed, b"switch-output" | b"off-cpu");
+        known.filter(|known| known.starts_with(typed) && !is_flag).min_by_key(|known| known.len())
+    }
+}
+
 pub(super) const RECORD: Grammar = Grammar {
     short: "eptrCcoFmGDujk",
     attached: "zIS",
@@ -64,7 +74,8 @@ impl Arguments {
                         .iter()
                         .position(|&byte| byte == b'=')
                         .map_or((long, None), |at| (&long[..at], Some(&long[at + 1..])));
-                    add(name, value, grammar.long.split_whitespace().any(|known| known.as_bytes() == name), b"")
+                    let full = grammar.long_with_value(name);
+                    add(full.unwrap_or(name), value, full.is_some(), b"")
                 }
                 [b'-', letters @ ..] if !letters.is_empty() && letters != b"-" => {
                     let takes_value = |letter: &u8| {
@@ -143,6 +154,7 @@ mod tests {
             "-gzq -e cs --output=out ls",
             "--call-graph dwarf -go out ls",
             "-z --output out ls",
+            "--switch-output --fre 99 --outp out ls",
         ] {
             let arguments = parse(line, &RECORD);
             assert_eq!(

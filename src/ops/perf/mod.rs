@@ -35,7 +35,8 @@ fn targets(resolver: &Resolver, arguments: &mut Arguments) -> Vec<Process> {
     if sandboxes.iter().any(Sandbox::is_kvm) {
         log::warn(super::map::KVM);
     }
-    let stubs: Vec<_> = sandboxes.iter().flat_map(Sandbox::stubs).filter(|stub| !pids.contains(&stub.id.pid)).collect();
+    let stubs: Vec<_> =
+        sandboxes.iter().flat_map(Sandbox::settled_stubs).filter(|stub| !pids.contains(&stub.id.pid)).collect();
     if !stubs.is_empty() {
         pids.extend(stubs.iter().map(|stub| stub.id.pid));
         arguments.set(PID, Some(pids.iter().map(Pid::to_string).collect::<Vec<_>>().join(",").as_ref()));

@@ -9,8 +9,11 @@ use crate::error::{Context, Result};
 use crate::id::Stamp;
 use crate::log;
 use crate::perfdata::header;
-use crate::process::recording::MAIN_PART;
+use crate::process::Process;
+use crate::process::gvisor::Sandbox;
+use crate::process::recording::{MAIN_PART, Recording};
 use crate::process::select::{Cgroup, Selector};
+use crate::process::timeline::LATEST;
 use crate::resolve::Resolver;
 use crate::sys::process::Signals;
 use crate::sys::{atomic, clock};
@@ -48,8 +51,22 @@ fn written(output: &Path, since: i64) -> Vec<PathBuf> {
     switched.chain([output.to_owned()]).filter(is_new).collect()
 }
 
+/// perf takes a while to attach, and never hears of a stub that starts meanwhile.
+fn warn_of_missed_stubs(sandboxes: &[Sandbox], path: &Path, since: i64) {
+    let early = |stub: &Process| (since..since + 2 * clock::SECOND).contains(&stub.started());
+    let stubs: Vec<_> = sandboxes.iter().flat_map(Sandbox::stubs).filter(early).collect();
+    let Some(Ok((_, session))) = (!stubs.is_empty()).then(|| Recording::open(path)) else { return };
+    if let Some(stub) = stubs.iter().find(|stub| session.timeline.image_at(stub.id.pid, LATEST).0.is_none()) {
+        log::warn(format!(
+            "stub {} started as perf attached, and what it ran is not in the recording; record again",
+            stub.id.pid
+        ));
+    }
+}
+
 pub(super) fn run(resolver: &Resolver, mut arguments: Arguments) -> Result<Outcome> {
     let mut processes = targets(resolver, &mut arguments);
+    let sandboxes: Vec<_> = processes.iter().filter_map(Sandbox::of_sentry).collect();
     let names = arguments.value(["G", "cgroup"]).and_then(|names| names.to_str()).unwrap_or_default();
     let cgroups: Vec<_> =
         names.split(',').filter(|name| !name.is_empty()).filter_map(|name| Cgroup::find(name.as_ref()).ok()).collect();
@@ -95,6 +112,7 @@ pub(super) fn run(resolver: &Resolver, mut arguments: Arguments) -> Result<Outco
         })
     })?;
     let files = written(&output, started);
+    files.last().into_iter().for_each(|path| warn_of_missed_stubs(&sandboxes, path, started));
     for path in &files {
         match inject::in_place(resolver, path) {
             Ok(summary) if arguments.has(["q", "quiet"]) => drop(summary),

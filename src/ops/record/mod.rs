@@ -21,6 +21,7 @@ use crate::sys::atomic::Output;
 use crate::sys::process::{self, Signals};
 use crate::text::count;
 use sampler::{CallGraph, EventSpec, Rate, Sampler, Target};
+use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
@@ -63,6 +64,30 @@ fn target(selector: &Selector, processes: &[Process]) -> Result<Target> {
         }
         _ => Target::Threads(Events::threads_of(processes)),
     })
+}
+
+/// Starts sampling what runs already, and returns the processes as they are after that, so that
+/// nothing that is mapped in between goes unrecorded.
+fn attach(resolver: &Resolver, request: &Request) -> Result<(Vec<Process>, Target, Sampler)> {
+    let (mut processes, mut tries) = (request.selector.list(&resolver.proc, false)?, 0..8);
+    loop {
+        let target = target(&request.selector, &processes)?;
+        let sampler = Sampler::open(&request.events, request.rate, request.call_graph, &target, request.pages)?;
+        if !matches!(target, Target::Children) {
+            sampler.events.enable().context(|| "cannot start sampling".into())?;
+            processes = request.selector.list(&resolver.proc, false)?;
+        }
+        // Nothing says whether a thread that started meanwhile has inherited the events.
+        let settled = match &target {
+            Target::Threads(before) => {
+                BTreeSet::from_iter(&Events::threads_of(&processes)).is_subset(&before.iter().collect())
+            }
+            _ => true,
+        };
+        if settled || tries.next().is_none() {
+            return Ok((processes, target, sampler));
+        }
+    }
 }
 
 #[derive(Default)]
@@ -134,14 +159,11 @@ pub(crate) fn run(resolver: &Resolver, request: &Request) -> Result<Outcome> {
         ));
     }
     let signals = Signals::catch().context(|| "cannot set up signals".into())?;
-    let processes = selector.list(&resolver.proc, false)?;
+    let (processes, target, Sampler { mut events, opened }) = attach(resolver, request)?;
     if processes.iter().filter_map(Sandbox::of_sentry).any(|sandbox| sandbox.is_kvm()) {
         log::warn(super::map::KVM);
     }
-    let target = target(selector, &processes)?;
     let (is_own_child, ends_with_them) = (matches!(target, Target::Children), matches!(target, Target::Threads(_)));
-    let Sampler { mut events, opened } =
-        Sampler::open(&request.events, request.rate, request.call_graph, &target, request.pages)?;
     let (boot, failure) = (Boot::current(&resolver.proc), || cannot_write(output));
     let (wake, waker) = UnixStream::pair().context(failure)?;
 
@@ -158,8 +180,6 @@ pub(crate) fn run(resolver: &Resolver, request: &Request) -> Result<Outcome> {
                 writer.describe_kernel(resolver, &boot, &mut records);
             }
             if !is_own_child {
-                // On first, so that nothing that is mapped in between goes unrecorded.
-                events.enable().context(|| "cannot start sampling".into())?;
                 let with_data = matches!(request.call_graph, Some(CallGraph::Dwarf(_)));
                 processes.iter().for_each(|process| writer.describe(process, with_data, &mut records));
                 child = start(&request.command)?;
@@ -208,10 +228,15 @@ pub(crate) fn run(resolver: &Resolver, request: &Request) -> Result<Outcome> {
             count(counts.lost, "record")
         ));
     }
-    let summary = inject::in_place(resolver, output)?;
+    let summary = inject::in_place(resolver, output).map_err(|error| {
+        error.detail(format!(
+            "{} is written, and needs `perfmap-gen inject` with a writable --store and --buildid-dir",
+            output.display()
+        ))
+    })?;
     if request.json {
         print_json(
-            &serde_json::json!({ "output": output, "samples": counts.samples, "lost": counts.lost, "inject": summary }),
+            &serde_json::json!({ "output": output.to_string_lossy(), "samples": counts.samples, "lost": counts.lost, "inject": summary }),
         )?;
     } else {
         log::info(format!("wrote {}: {}, {} lost", output.display(), count(counts.samples, "sample"), counts.lost));

@@ -72,6 +72,8 @@ fn attr(spec: &EventSpec, rate: Rate, call_graph: Option<CallGraph>, fields: u64
     attr.0.set_disabled(1);
     attr.0.set_exclude_user(u64::from(!spec.user));
     attr.0.set_exclude_kernel(u64::from(!spec.kernel));
+    // Newer kernels refuse the kernel's part of a call chain separately.
+    attr.0.set_exclude_callchain_kernel(u64::from(!spec.kernel));
     attr.0.set_exclude_hv(u64::from(!spec.kernel || !spec.user));
     attr.0.sample_type = IP | TID | TIME | fields | if call_graph.is_some() { CALLCHAIN } else { 0 };
     let (Rate::Hertz(value) | Rate::Period(value)) = rate;
@@ -146,14 +148,14 @@ impl Sampler {
                         spec.kernel = false
                     }
                     Err((libc::ENOENT | libc::ENXIO | libc::EOPNOTSUPP, _)) if spec.name == "cycles" => {
-                        log::info("this machine has no cycles event, so cpu-clock is used");
+                        log::note("this machine has no cycles event, so cpu-clock is used");
                         spec = EventSpec { name: "cpu-clock", kind: 1, config: 0, ..spec };
                     }
                     Err((_, error)) => return Err(refusal(&format!("the event {}", spec.name), target, &error)),
                 }
             }
             if !spec.kernel && specs[sampler.opened.len() - 1].kernel {
-                log::info(
+                log::note(
                     "sampling user space only: the kernel needs CAP_PERFMON, or kernel.perf_event_paranoid at 1 or less",
                 );
             }

@@ -28,7 +28,8 @@ impl Lab {
     #[track_caller]
     pub fn container_with(&self, runtime: &str, command: &str, annotations: serde_json::Value) -> Container<'_> {
         static COUNT: AtomicU32 = AtomicU32::new(0);
-        let id = format!("{:016x}{:08x}{:040x}", random(), std::process::id(), COUNT.fetch_add(1, Ordering::Relaxed));
+        // Shorter than Docker's, so that the cgroup does not give it away.
+        let id = format!("{:016x}{:08x}{:08x}", random(), std::process::id(), COUNT.fetch_add(1, Ordering::Relaxed));
         let namespaces = ["pid", "mount", "ipc", "uts", "network"].map(|kind| json!({ "type": kind }));
         let config = json!({
             "ociVersion": "1.0.0",
