@@ -206,8 +206,8 @@ fn a_file_of_the_wrong_kind_is_named_and_left_intact() {
     lab.run("perfmap-gen inject -i empty -o out").exits(1).says("it is empty");
     lab.run("perfmap-gen report").exits(1).says("perf.data: No such file");
     lab.run("perfmap-gen unpack text -o out").exits(1).says("not a tar file");
-    for command in ["--binary text --base 0", "unpack text", "report -i text"] {
-        lab.run(&format!("perfmap-gen {command} -o ./text")).exits(2).says("would replace");
+    for command in ["--binary app --base 0", "unpack app", "report -i app"] {
+        lab.run(&format!("cp /bin/true app; perfmap-gen {command} -o ./app")).exits(2).says("would replace");
     }
     lab.sh("cmp text original; test ! -e map; test ! -e out");
 }

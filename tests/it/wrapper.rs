@@ -41,8 +41,9 @@ fn ctrl_c_finishes_the_file_and_switched_files_are_fixed_too() {
             "rm perf.data; perfmap-gen perf record $SAMPLING --switch-output=1s -o perf.data -p {} -- sleep 1.5",
             app.pid
         ));
-        let files = lab.sh("ls perf.data.*").stdout;
-        assert!(files.lines().map(|file| _ = lab.names(file).assert_split()).count() >= 2);
+        // One of the files may have only a few samples.
+        let all = lab.sh("test $(ls perf.data.* | wc -l) -ge 2; for file in perf.data.*; do $PERF script -F ip,sym,dso -i $file; done");
+        Names::parse(&all.stdout).assert_split();
     });
 }
 
