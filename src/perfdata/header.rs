@@ -71,7 +71,8 @@ impl Header {
         let places = table.chunks_exact(16).filter_map(|entry| place(&mut Fields(entry)));
         header.features = listed.iter().copied().zip(places).collect();
         let sound = |(_, place): &(usize, Span<FileOffset>)| {
-            place.is_empty() || (place.start >= data.end && place.end.0 <= file.len())
+            place.is_empty()
+                || (place.start.0 >= data.end.0.saturating_add(table.len() as u64) && place.end.0 <= file.len())
         };
         if data.is_empty() || data.end.0 > file.len() {
             (header.data.end, header.unfinished) = (FileOffset(file.len()), true);
@@ -85,12 +86,18 @@ impl Header {
     }
 
     fn facts(&self, file: &Blob) -> io::Result<Facts> {
-        let (mut facts, mut budget) = (Facts::default(), file.len());
+        let (mut facts, mut budget) = (Facts::default(), file.len().saturating_sub(self.data.len()));
         for entry in file.read(self.attrs.start.0, self.attrs.len())?.chunks_exact(self.attr_size as usize) {
             let (attr, ids) = entry.split_at(entry.len() - 16);
             let ids = place(&mut Fields(ids)).unwrap_or_default();
-            budget = budget.checked_sub(ids.len()).ok_or_else(|| invalid("its list of events is damaged"))?;
-            facts.events.add(attr, Fields(&file.read(ids.start.0, ids.len())?).words());
+            // What lies among the records would not survive a rewrite.
+            let apart = !ids.overlaps(self.data) && !self.attrs.overlaps(self.data);
+            budget = budget
+                .checked_sub(ids.len())
+                .filter(|_| apart)
+                .ok_or_else(|| invalid("its list of events is damaged"))?;
+            let ids = if ids.is_empty() { Vec::new() } else { file.read(ids.start.0, ids.len())? };
+            facts.events.add(attr, Fields(&ids).words());
         }
         if facts.events.list.is_empty() {
             return Err(invalid("its header lists no events"));
@@ -101,7 +108,7 @@ impl Header {
         // The second field is the method: 1 is zstd.
         let method = self
             .feature(features::COMPRESSION)
-            .and_then(|place| Fields(&file.read(place.start.0, 8).ok()?).at(4).u32());
+            .and_then(|place| Fields(&file.slice(place.start.0, place.len()).read(0, 8).ok()?).at(4).u32());
         if let Some(method) = method.filter(|&method| method > 1) {
             return Err(invalid(format!("it uses compression method {method}, and only zstd is known")));
         }

@@ -4,7 +4,7 @@ use crate::addr::{FileOffset, ProcessAddr, Span};
 use crate::blob::Blob;
 use crate::fuzzing::recordings::{open, rewrite};
 use crate::perfdata::attr::field::{IP, TID, TIME};
-use crate::perfdata::features::{AUXTRACE_INDEX, BUILD_IDS, HOSTNAME, encode_string};
+use crate::perfdata::features::{AUXTRACE_INDEX, BUILD_IDS, COMPRESSION, HOSTNAME, encode_string};
 use crate::perfdata::header::{Header, PIPE_SIZE};
 use crate::perfdata::record::Mmap;
 use crate::perfdata::rewrite::Edits;
@@ -139,4 +139,38 @@ fn features_never_become_the_data_of_a_file_without_records() {
     bytes.pop();
     let (recording, _) = open(Blob::from_bytes(bytes)).unwrap();
     assert!(rewrite(&recording.parts[0].1, &Edits::new()).is_err());
+}
+
+#[test]
+fn event_ids_that_reach_into_the_records_are_refused() {
+    let mut bytes = generate(&[Record::Sample(1)], false, false, false);
+    // After the header, two IDs, an attribute and the offset of its IDs comes their size.
+    bytes[104 + 16 + 64 + 8] = 120;
+    assert_refused(bytes, "list of events is damaged");
+}
+
+#[test]
+fn an_empty_list_of_event_ids_may_be_anywhere() {
+    let mut bytes = generate(&[Record::Sample(1)], false, false, false);
+    bytes[104 + 16 + 64..][..16].copy_from_slice(&words(&[1 << 40, 0]));
+    assert_eq!(open(Blob::from_bytes(bytes)).unwrap().1.samples, 1);
+}
+
+#[test]
+fn an_empty_feature_is_not_read_from_what_follows_it() {
+    let (mut header, start) = Header::start(&[(&words(&[pair(1, 64), 0, 1, IP, 0, 0, 0, 0]), Vec::new())]);
+    header.data = Span::sized(header.data.start, 8);
+    let end = header.finish(&[(COMPRESSION, Vec::new()), (200, vec![9; 8])]);
+    let bytes = [&header.encode(), &start[104..], &record(kind::FINISHED_ROUND, &[]), &end].concat();
+    assert!(open(Blob::from_bytes(bytes)).is_some());
+}
+
+#[test]
+fn events_cannot_share_more_ids_than_fit_beside_the_records() {
+    let attr = words(&[pair(1, 64), 0, 1, IP, 0, 0, 0, 0]);
+    let (_, mut bytes) = Header::start(&[(&attr, Vec::new()), (&attr, Vec::new())]);
+    for at in [104 + 64, 104 + 80 + 64] {
+        bytes[at..][..16].copy_from_slice(&words(&[0, 200]));
+    }
+    assert_refused([bytes, vec![0; 1000]].concat(), "list of events is damaged");
 }
