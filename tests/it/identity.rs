@@ -131,7 +131,7 @@ fn mappings_that_perf_drops_for_a_path_that_is_not_ascii() {
             lab.injected("").assert_split().assert_in("one_quarter", "/josé/app");
             lab.sh("perfmap-gen inject -i fixed.data -o again.data; cmp fixed.data again.data");
         }
-        let piped = format!("$PERF record $SAMPLING -o - -p {} -- sleep 0.3 | perfmap-gen inject -i - -o -", app.pid);
+        let piped = format!("$PERF record $SAMPLING -o - -p {} -- sleep 0.6 | perfmap-gen inject -i - -o -", app.pid);
         Names::parse(&lab.sh(&format!("{piped} | $PERF script -F ip,sym,dso -i -")).stdout).assert_split();
 
         let mut host = lab.start("josé/launch library josé/a.so josé/b.so");
@@ -173,7 +173,7 @@ fn a_reused_pid_lends_no_names() {
         lab.sh(&format!("unshare --fork --pid --mount-proc bash -ec 'mount -t tmpfs none /tmp; {script}'"))
     };
     let start = |build: &str| format!("{{ cp {build} app; exec ./app; }} > out & sleep 0.3; rm app; test $! = 3");
-    inside(&format!("{}; $PERF record $SAMPLING -o perf.data -p 3 -- sleep 0.4", start("right")));
+    inside(&format!("{}; $PERF record $SAMPLING -o perf.data -p 3 -- sleep 0.6", start("right")));
     inside(&format!("{}; perfmap-gen --pid 3; perfmap-gen inject -o fixed.data", start("other"))).says("missing for");
     lab.names("fixed.data").assert_unnamed();
     lab.injected("").assert_unnamed();
@@ -186,7 +186,7 @@ fn a_forged_build_id_changes_nothing_for_others() {
     lab.with_each_perf(|| {
         let forger = lab.start("./launch root root /app");
         lab.sh(&format!(
-            "perfmap-gen --pid {0}; $PERF record -N $SAMPLING -p {0} -o perf.data -- sleep 0.3",
+            "perfmap-gen --pid {0}; $PERF record -N $SAMPLING -p {0} -o perf.data -- sleep 0.6",
             forger.pid
         ));
         lab.injected("").assert_split_of("other_major", "other_minor", 98.0);

@@ -93,7 +93,7 @@ fn a_thread_id_stands_for_its_process_even_after_the_main_thread_has_exited() {
         lab.names("perf.data").assert_unnamed();
         lab.injected("").assert_split().assert_in("one_quarter", "/libhot.so");
     });
-    lab.sh(&format!("perfmap-gen record -e cpu-clock:u -p {} --duration 0.4", app.pid));
+    lab.sh(&format!("perfmap-gen record -e cpu-clock:u -p {} --duration 0.8", app.pid));
     lab.names("perf.data").assert_split();
 }
 

@@ -283,7 +283,7 @@ fn bpf_programs_that_are_loaded_before_and_during_the_recording() {
     let lab = lab!("root" "perf");
     lab.sh("cc $F/bpf.c -o app");
     let app = lab.start("./app");
-    for target in [format!("-p {} --duration 0.4", app.pid), "-- ./app 400".into()] {
+    for target in [format!("-p {} --duration 0.8", app.pid), "-- ./app 400".into()] {
         lab.sh(&format!("perfmap-gen record -e cpu-clock {target}; perfmap-gen parity"));
         let names = ours(&lab, "");
         assert!(

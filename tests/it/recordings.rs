@@ -32,7 +32,7 @@ fn each_way_of_recording() {
     lab.with_each_perf(|| {
         for options in ["-g", "-z", "--threads", "--threads -z", "--buildid-mmap", "--namespaces -d", "-k monotonic", "-e '{task-clock,page-faults}:u'", "--no-timestamp"] {
             println!("{options}");
-            lab.sh(&format!("rm -rf *.data; $PERF record $SAMPLING {options} -o perf.data -p {} -- sleep 0.2; cp -r perf.data original.data", app.pid));
+            lab.sh(&format!("rm -rf *.data; $PERF record $SAMPLING {options} -o perf.data -p {} -- sleep 0.6; cp -r perf.data original.data", app.pid));
             let before = lab.names("perf.data");
             before.assert_unnamed();
             assert_eq!(lab.injected("").assert_split().total(), before.total());
@@ -54,8 +54,8 @@ fn pipe_mode_streams_and_carries_tracepoints() {
     lab.with_each_perf(|| {
         for options in ["", "-z", "-e sched:sched_stat_runtime"] {
             let record = format!("unshare --mount sh tracefs $PERF record $SAMPLING {options} -p {}", app.pid);
-            lab.sh(&format!("{record} -o - -- sleep 0.3 | tee piped | perfmap-gen inject -i - -o - | cat > streamed"));
-            lab.sh(&format!("perfmap-gen inject -i piped -o stored; {record} -o perf.data -- sleep 0.3; perfmap-gen inject --in-place"));
+            lab.sh(&format!("{record} -o - -- sleep 0.6 | tee piped | perfmap-gen inject -i - -o - | cat > streamed"));
+            lab.sh(&format!("perfmap-gen inject -i piped -o stored; {record} -o perf.data -- sleep 0.6; perfmap-gen inject --in-place"));
             for input in ["- < streamed", "- < stored", "perf.data"] {
                 let script = lab.sh(&format!("$PERF script -F event,ip,sym,dso -i {input}")).stdout;
                 let (clock, traced): (Vec<_>, Vec<_>) = script.lines().partition(|line| line.contains("cpu-clock"));
@@ -104,7 +104,7 @@ fn a_recording_from_elsewhere_takes_nothing_from_a_live_pid() {
     let lab = lab!("root" "perf");
     let app = deleted(&lab, "");
     lab.sh(&format!(
-        "unshare --uts sh -c \"hostname elsewhere; $PERF record $SAMPLING -o perf.data -p {} -- sleep 0.2\"",
+        "unshare --uts sh -c \"hostname elsewhere; $PERF record $SAMPLING -o perf.data -p {} -- sleep 0.6\"",
         app.pid
     ));
     lab.sh("perfmap-gen inject -o fixed.data; cmp perf.data fixed.data").says("another machine or boot");

@@ -146,7 +146,7 @@ fn a_cgroup_is_watched_and_recorded() {
         assert!(watch.stop("TERM") == 0 && !watch.log().contains("outsider"));
         let report = lab
             .sh(&format!(
-                "perfmap-gen record -e cpu-clock:u --cgroup {folder} --duration 0.3; perfmap-gen report --sort pid"
+                "perfmap-gen record -e cpu-clock:u --cgroup {folder} --duration 0.8; perfmap-gen report --sort pid"
             ))
             .stdout;
         assert!(
@@ -165,7 +165,7 @@ fn all_and_name_in_a_pid_namespace_of_our_own() {
         perfmap-gen watch -v $1 2> log & until grep -q watching log; do sleep 0.05; done
         ./wanted 100; ./other 100; kill $!; wait $!
         ./wanted > out & sleep 0.1; rm wanted; perfmap-gen $1; grep -c one_quarter /tmp/perf-$!.map
-        perfmap-gen record -e cpu-clock:u $1 --duration 0.3",
+        perfmap-gen record -e cpu-clock:u $1 --duration 0.8",
     );
     for (selector, has_other) in [("--all", true), ("--name=^want", false)] {
         lab.sh(&format!("unshare --fork --pid --mount-proc --kill-child bash run {selector}"));

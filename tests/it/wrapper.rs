@@ -12,7 +12,7 @@ fn record_leaves_a_file_that_bare_perf_resolves_and_ends_as_perf_does() {
         let workload = "sh -c 'cp original app; EMPTY_NAMESPACE=1 ./app 300; rm app; exit 7' > out";
         lab.run(&format!("perfmap-gen perf record $SAMPLING -o perf.data {workload}")).exits(7);
         lab.names("perf.data").assert_split_of("three_quarters", "one_quarter", 95.0);
-        let piped = "perfmap-gen perf record $SAMPLING -o - -p $! -- sleep 0.3 | $PERF script -F ip,sym,dso -i -";
+        let piped = "perfmap-gen perf record $SAMPLING -o - -p $! -- sleep 0.6 | $PERF script -F ip,sym,dso -i -";
         Names::parse(&lab.sh(&format!("cp original app; ./app > out & sleep 0.1; rm app; {piped}; kill $!")).stdout)
             .assert_split();
         assert_eq!(
@@ -51,7 +51,7 @@ fn ctrl_c_finishes_the_file_and_switched_files_are_fixed_too() {
 fn perf_s_recording_survives_our_failure() {
     let lab = lab!("perf");
     let app = deleted(&lab, "");
-    let output = lab.sh(&format!("touch blocked; perfmap-gen --buildid-dir blocked/cache perf record -N $SAMPLING -o perf.data -p {} -- sleep 0.2", app.pid));
+    let output = lab.sh(&format!("touch blocked; perfmap-gen --buildid-dir blocked/cache perf record -N $SAMPLING -o perf.data -p {} -- sleep 0.6", app.pid));
     output.says("perf.data is as perf left it");
     lab.injected("").assert_split();
 }
@@ -105,10 +105,10 @@ fn in_a_pid_namespace_with_the_outer_proc() {
     };
     inside("perfmap-gen --pid $!; cat /tmp/perf-$!.map").exits(0).says("(app): wrote").prints(" three_quarters\n");
     inside(&format!("perfmap-gen --pid {}", std::process::id())).exits(1).says("no process has pid");
-    inside("perfmap-gen record -e cpu-clock:u -p $! --duration 0.3").exits(0);
+    inside("perfmap-gen record -e cpu-clock:u -p $! --duration 0.8").exits(0);
     lab.names("perf.data").assert_split();
     lab.with_each_perf(|| {
-        inside("perfmap-gen perf record $SAMPLING -o perf.data -p $! -- sleep 0.3").exits(0);
+        inside("perfmap-gen perf record $SAMPLING -o perf.data -p $! -- sleep 0.6").exits(0);
         lab.names("perf.data").assert_split();
     });
     inside("setpriv --bounding-set -sys_admin perfmap-gen perf record -p $! -- true").exits(1).says("--mount-proc");
@@ -121,7 +121,7 @@ fn a_hidden_process_goes_through_perf_script_and_inferno() {
     let app = deleted(&lab, "-O0 -fno-omit-frame-pointer");
     lab.with_each_perf(|| {
         let script = lab
-            .sh(&format!("perfmap-gen perf record $SAMPLING -g -o perf.data -p {} -- sleep 0.3; $PERF script", app.pid))
+            .sh(&format!("perfmap-gen perf record $SAMPLING -g -o perf.data -p {} -- sleep 0.6; $PERF script", app.pid))
             .stdout;
         let (mut folded, mut svg) = (Vec::new(), Vec::new());
         inferno::collapse::perf::Folder::default().collapse(script.as_bytes(), &mut folded).unwrap();
