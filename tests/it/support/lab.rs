@@ -147,7 +147,14 @@ impl Lab {
     /// Makes perf.data from these pids with stock perf.
     #[track_caller]
     pub fn record(&self, pids: impl std::fmt::Display, options: &str) {
-        self.sh(&format!("$PERF record $SAMPLING {options} -o perf.data -p {pids} -- sleep 0.5"));
+        // perf misses a thread that starts while it attaches, and a busy machine may starve the others.
+        for _ in 0..3 {
+            self.sh(&format!("$PERF record $SAMPLING {options} -o perf.data -p {pids} -- sleep 0.5"));
+            let stats = self.run("$PERF report --stats -i perf.data | awk '/ SAMPLE events/ && !n++ { print $3 }'");
+            if stats.stdout.trim().parse().is_ok_and(|samples: u32| samples >= 300) {
+                break;
+            }
+        }
     }
 
     /// Starts stock perf, and waits until it is sampling.
