@@ -171,16 +171,6 @@ impl<A: Address, T: Copy> SpanMap<A, T> {
         entries.map(|(&start, &(end, value))| (Span { start, end }, value))
     }
 
-    /// The unoccupied range around an address that no entry holds.
-    pub fn gap_at(&self, addr: A) -> Span<A> {
-        let before = self.by_start.range(..=addr).next_back();
-        let after = self.by_start.range(addr..).next();
-        Span {
-            start: before.map_or(A::new(0), |(_, &(end, _))| end),
-            end: after.map_or(A::new(u64::MAX), |(&start, _)| start),
-        }
-    }
-
     pub fn iter(&self) -> impl Iterator<Item = (Span<A>, T)> {
         self.by_start.iter().map(|(&start, &(end, value))| (Span { start, end }, value))
     }

@@ -26,6 +26,8 @@ struct Source {
 enum Bytes {
     File(File),
     Memory(Vec<u8>),
+    /// Blobs that follow each other, each with its offset.
+    Joined(Vec<(u64, Blob)>),
 }
 
 /// Tells blobs apart without reading a file's content.
@@ -60,6 +62,15 @@ impl Blob {
         Self::new(Bytes::Memory(bytes), None, len)
     }
 
+    pub fn join(parts: Vec<Self>) -> Self {
+        let mut len = 0;
+        let parts = parts.into_iter().map(|part| {
+            len += part.len;
+            (len - part.len, part)
+        });
+        Self::new(Bytes::Joined(parts.collect()), None, len)
+    }
+
     /// A copy in memory that keeps the file's identity and no longer depends on its filesystem.
     pub fn detach(&self) -> io::Result<Self> {
         Ok(Self::new(Bytes::Memory(self.read(0, self.len)?), self.stamp(), self.len))
@@ -77,7 +88,7 @@ impl Blob {
     pub fn file(&self) -> Option<&File> {
         match &self.source.bytes {
             Bytes::File(file) => Some(file),
-            Bytes::Memory(_) => None,
+            _ => None,
         }
     }
 
@@ -119,6 +130,19 @@ impl Blob {
             }),
             Bytes::Memory(bytes) => {
                 into.copy_from_slice(&bytes[at as usize..][..into.len()]);
+                Ok(())
+            }
+            Bytes::Joined(parts) => {
+                let (mut rest, first) = (into, parts.partition_point(|(start, part)| start + part.len <= at));
+                for (start, part) in &parts[first..] {
+                    let skip = at.saturating_sub(*start);
+                    let (piece, later) = rest.split_at_mut(rest.len().min((part.len - skip) as usize));
+                    part.read_into(skip, piece)?;
+                    rest = later;
+                    if rest.is_empty() {
+                        break;
+                    }
+                }
                 Ok(())
             }
         }
@@ -209,6 +233,12 @@ impl Blob {
 
     pub fn digest(&self) -> io::Result<Digest> {
         self.known_digest().map_or_else(|| self.copy_to(&mut io::sink()), Ok)
+    }
+
+    /// Whether the two are the same bytes. A build ID would not show that, since builds can share one.
+    pub fn is_copy_of(&self, other: &Self) -> bool {
+        self.len == other.len
+            && (self.key() == other.key() || self.digest().is_ok_and(|digest| other.digest().ok() == Some(digest)))
     }
 
     pub fn known_digest(&self) -> Option<Digest> {

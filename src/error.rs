@@ -94,3 +94,8 @@ impl<T, E: Into<io::Error>> Context<T> for std::result::Result<T, E> {
 pub(crate) fn invalid(what: impl Into<String>) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, what.into())
 }
+
+/// Tells a failure to read the target's file, which costs only that file, from one to write ours.
+pub(crate) fn is_the_target_s_fault(error: &io::Error) -> bool {
+    error.kind() == io::ErrorKind::InvalidData || error.raw_os_error() == Some(libc::EIO)
+}

@@ -169,9 +169,63 @@ impl From<&std::fs::Metadata> for Stamp {
 }
 
 /// A process within one boot. The start time tells apart the owners of a reused pid.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub(crate) struct ProcessId {
     pub pid: Pid,
     /// Clock ticks since boot.
     pub start: u64,
+}
+
+/// When a file was last written, as its owner may set it, and last changed in any way, as nobody can.
+/// Both are nanoseconds since the epoch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct FileTimes {
+    pub modified: i64,
+    pub changed: i64,
+}
+
+/// What the filesystem says about a file.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct FileState {
+    pub inode: Inode,
+    /// Tells apart the files that have had one inode number; 0 if unknown.
+    pub generation: u64,
+    pub times: FileTimes,
+    pub born: Option<i64>,
+    pub owner: u32,
+    /// No hard link leads from one mount to another.
+    pub mount: u64,
+    pub filesystem: Filesystem,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Filesystem {
+    /// A write copies a file up and keeps its inode number, while mappings keep the old bytes.
+    Overlay,
+    Btrfs,
+    Other,
+}
+
+impl FileState {
+    /// Whether this is the inode of a record. On overlayfs and btrfs, records and `fstat` give different devices.
+    pub fn is_inode(&self, inode: Inode, generation: u64) -> bool {
+        let same = self.inode == inode || (self.inode.number == inode.number && self.filesystem != Filesystem::Other);
+        same && generations_agree(generation, self.generation)
+    }
+}
+
+pub(crate) fn generations_agree(one: u64, other: u64) -> bool {
+    one == other || one == 0 || other == 0
+}
+
+/// One boot of one kernel.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Boot {
+    pub id: String,
+    /// Nanoseconds since the epoch.
+    pub booted: i64,
+    pub os_release: String,
+    pub kernel_build_id: Option<BuildId>,
+    /// Where KASLR put the kernel, if we may know.
+    pub kernel_text: Option<crate::addr::ProcessAddr>,
 }

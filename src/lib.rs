@@ -23,9 +23,13 @@ mod addr;
 mod blob;
 mod error;
 mod id;
+mod lifetime;
 mod limits;
 mod log;
+mod mapping;
+mod proof;
 mod reason;
+mod sync;
 mod sys;
 mod text;
 
@@ -35,25 +39,41 @@ mod perfdata;
 
 mod symbols;
 
+mod history;
+mod placement;
+mod recording;
+
+mod replay;
+
 mod process;
 
 mod store;
 
 mod locate;
 
-mod resolve;
+mod env;
+
+mod observe;
+
+mod evidence;
+
+mod profile;
+mod stock_perf;
 
 mod output;
-mod profile;
+mod watch;
+
+mod ops;
 
 #[doc(hidden)]
 pub mod cli;
-mod ops;
 mod symbolizer;
 
 #[cfg(any(test, fuzzing))]
 #[doc(hidden)]
 pub mod fuzzing;
+#[cfg(test)]
+mod simulation;
 
 pub use addr::ProcessAddr;
 pub use demangle::Demangle;
@@ -61,26 +81,3 @@ pub use error::Error;
 pub use reason::Reason;
 pub use symbolizer::{Options, Symbolizer};
 pub use symbols::Frame;
-
-use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
-
-/// Our mutexes guard caches, which are sound after another thread's panic.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-/// Like `get_or_init`, but never waits for another thread. A thread that waits inside `make` for
-/// rayon's pool may be handed other work that needs this very cell.
-fn get_or_race<T>(cell: &OnceLock<T>, make: impl FnOnce() -> T) -> &T {
-    cell.get().unwrap_or_else(|| {
-        let value = make();
-        cell.get_or_init(|| value)
-    })
-}
-
-/// Property tests give the same result on every run.
-#[cfg(test)]
-fn seeded() -> proptest::test_runner::Config {
-    let rng_seed = proptest::test_runner::RngSeed::Fixed(1);
-    proptest::test_runner::Config { rng_seed, failure_persistence: None, ..Default::default() }
-}

@@ -55,7 +55,7 @@ pub(crate) fn note(text: &'static str) {
 
 /// One cause often hits many processes; once is enough.
 fn once(level: Level, text: String) {
-    let mut said = crate::lock(&SAID);
+    let mut said = crate::sync::lock(&SAID);
     let said = said.get_or_insert_default();
     if said.len() > 4096 {
         said.clear();

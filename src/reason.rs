@@ -42,6 +42,19 @@ pub enum Reason {
     OtherBoot,
     /// Kernel addresses read as zero.
     KernelHidden,
+    /// perf may have kept a copy in the cache of another user, which may not be read.
+    OtherUser,
+}
+
+/// What the user has done already, and so must not be advised to do.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Taken {
+    /// `--binary`, `--binary-ns` or `--symfs`.
+    pub binaries: bool,
+    /// `--debug-dir` or debuginfod.
+    pub debug_files: bool,
+    /// Something looked at the recorded processes.
+    pub watching: bool,
 }
 
 impl Reason {
@@ -58,7 +71,10 @@ impl Reason {
                 "access to the binary was refused",
                 "run with CAP_SYS_PTRACE, CAP_DAC_READ_SEARCH and CAP_CHECKPOINT_RESTORE, or give a copy with --binary",
             ),
-            Self::Unproven => ("nothing shows that the file found is the mapped one", "vouch for it with --binary"),
+            Self::Unproven => (
+                "nothing shows that the file found is the mapped one",
+                "if you know that it is, give --binary that one file, under the mapped name",
+            ),
             Self::NotElf => ("the mapped file is not a usable ELF file", "give an intact copy with --binary"),
             Self::TooLarge => {
                 ("the file is beyond the size limit", "give a copy without its debug sections with --binary")
@@ -85,6 +101,10 @@ impl Reason {
                 "the kernel symbols are from another boot, and KASLR moves the kernel at each boot",
                 "give --vmlinux or --kallsyms, which are shifted to the recorded base",
             ),
+            Self::OtherUser => (
+                "the binary is not here, and perf's cache of the user who recorded may not be read",
+                "run this as that user (with sudo), or give a copy of the cache with --buildid-dir",
+            ),
             Self::KernelHidden => (
                 "kernel addresses read as zero (kernel.kptr_restrict)",
                 "record and report with CAP_SYSLOG and with kptr_restrict below 2",
@@ -95,6 +115,20 @@ impl Reason {
     /// The one thing to do next.
     pub fn advice(self) -> &'static str {
         self.words().1
+    }
+
+    /// The same, for a user who has `taken` some steps already.
+    pub(crate) fn next_step(self, taken: Taken) -> &'static str {
+        match self {
+            Self::NotFound | Self::Mismatch | Self::OtherMachine if taken.binaries => {
+                "what you gave does not hold it; `perfmap-gen explain` shows the build ID to look for"
+            }
+            Self::NoSymbol if taken.debug_files => {
+                "no debug file for it is where you said; get the one with its build ID, or an unstripped build"
+            }
+            Self::Unobserved if taken.watching => "it lived too briefly to be looked at; make it run for longer",
+            _ => self.advice(),
+        }
     }
 }
 
@@ -123,6 +157,19 @@ pub(crate) struct Miss {
 impl Miss {
     /// The "place" of the entry that gives the identity of what is mapped.
     pub const MAPPED: &str = "what is mapped";
+
+    /// Notes a place that failed. Of several reasons, the one that says most about what to do stays.
+    pub fn add(&mut self, reason: Reason, attempt: Attempt) {
+        use Reason::*;
+        let order = [NotFound, Mismatch, OtherUser, Denied, Unproven, TimedOut, TooLarge, NotElf];
+        let weight = |reason| order.iter().position(|&other| other == reason);
+        if weight(reason) > weight(self.reason) {
+            self.reason = reason;
+        }
+        if self.tried.len() < 16 {
+            self.tried.push(attempt);
+        }
+    }
 
     pub fn mapped(&self) -> Option<String> {
         self.tried.iter().find(|attempt| attempt.place == Self::MAPPED).map(|attempt| attempt.result.clone())

@@ -2,9 +2,10 @@
 
 use crate::addr::ProcessAddr;
 use crate::demangle::Demangle;
+use crate::env::{Env, Settings};
 use crate::error::Error;
+use crate::observe::Observation;
 use crate::reason::Reason;
-use crate::resolve::{Observation, Resolver, Settings};
 use crate::symbols::Frame;
 use std::path::PathBuf;
 
@@ -42,7 +43,7 @@ impl Options {
 ///
 /// It holds the process's binaries open, so it keeps working after the process has exited.
 pub struct Symbolizer {
-    resolver: Resolver,
+    demangle: Demangle,
     seen: Observation,
 }
 
@@ -53,9 +54,9 @@ impl Symbolizer {
     /// # Errors
     /// If there is no such process, its mappings may not be read, or a path in `options` cannot be opened.
     pub fn for_process(pid: u32, options: &Options) -> Result<Self, Error> {
-        let resolver = Resolver::new(&options.0)?;
-        let seen = resolver.observe(&resolver.proc.process(pid)?)?;
-        Ok(Self { resolver, seen })
+        let env = Env::new(&options.0)?;
+        let seen = Observation::of(&env, &env.proc.process(pid)?)?;
+        Ok(Self { demangle: env.demangle, seen })
     }
 
     /// The name of the function that holds `addr`.
@@ -64,7 +65,7 @@ impl Symbolizer {
     /// Why there is none. A name is never guessed.
     pub fn function(&self, addr: ProcessAddr) -> Result<String, Reason> {
         let (placed, distance) = self.seen.at(addr)?;
-        Ok(self.resolver.name(placed, placed.entry(distance)?))
+        Ok(placed.name_of(placed.entry(distance)?, self.demangle))
     }
 
     /// The calls that are inlined at `addr`, innermost first, and then the function that holds
@@ -74,6 +75,6 @@ impl Symbolizer {
     /// As for [`Self::function`].
     pub fn frames(&self, addr: ProcessAddr) -> Result<Vec<Frame>, Reason> {
         let (placed, distance) = self.seen.at(addr)?;
-        self.resolver.frames(placed, distance)
+        placed.frames(distance, self.demangle)
     }
 }

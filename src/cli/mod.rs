@@ -3,20 +3,20 @@
 mod arguments;
 mod values;
 
+use crate::env::{Env, Settings};
 use crate::error::{Error, ErrorKind, Result};
+use crate::evidence::kernel::KernelFlags;
 use crate::locate::Flags;
 use crate::log::{self, Level};
 use crate::ops::record::sampler::{CallGraph, Rate};
-use crate::ops::watch::keeper::Upkeep;
 use crate::ops::{self, Outcome};
 use crate::output::Format;
 use crate::process::select::{Cgroup, Selector};
-use crate::resolve::kernel::KernelFlags;
-use crate::resolve::{Resolver, Settings};
 use crate::store::gc::Policy;
 use crate::store::perf_cache::PerfCache;
 use crate::store::perf_map::Access;
 use crate::text::shell_word;
+use crate::watch::Upkeep;
 use arguments::{Cli, Command, Common, KernelFiles, Map, MapAccess, Retention, Select};
 use clap::{CommandFactory, Parser, ValueEnum};
 use std::process::ExitCode;
@@ -136,7 +136,7 @@ fn map(settings: &Settings, map: Map, json: bool) -> Result<Outcome> {
             return Err(Error::usage("--base takes one --binary and an output")
                 .help("perfmap-gen --binary FILE --base ADDR -o -"));
         };
-        return ops::map::from_file(&Resolver::new(settings)?, binary, bias, output, access);
+        return ops::map::from_file(&Env::new(settings)?, binary, bias, output, access);
     }
     let (selector, save) = (map.select.required(", or --binary with --base")?, !map.no_save);
     let request = ops::map::Request {
@@ -148,7 +148,7 @@ fn map(settings: &Settings, map: Map, json: bool) -> Result<Outcome> {
         json,
         shared_options: shared_options(settings, save),
     };
-    ops::map::run(&Resolver::new(settings)?, &request)
+    ops::map::run(&Env::new(settings)?, &request)
 }
 
 fn run(cli: Cli) -> Result<Outcome> {
@@ -166,18 +166,18 @@ fn run(cli: Cli) -> Result<Outcome> {
         return Err(Error::usage("an option of the map command stands before another command")
             .help("put options such as --pid and -o after the command's name"));
     }
-    let resolver = || Resolver::new(&settings);
+    let env = || Env::new(&settings);
     match command {
         Command::Explain { input: Some(input), .. } => ops::explain::recording(&settings, &input, json),
         Command::Explain { select, .. } => {
-            ops::explain::process(&resolver()?, &select.required(", or a recording with -i")?, json)
+            ops::explain::process(&env()?, &select.required(", or a recording with -i")?, json)
         }
         Command::Inject { input, output, mode, .. } => {
-            ops::inject::run(&resolver()?, &input.input, output.as_deref(), mode, json)
+            ops::inject::run(&env()?, &input.input, output.as_deref(), mode, json)
         }
         Command::Perf { mut arguments } => ops::perf::run(&settings, &arguments.remove(0), arguments),
         Command::Pack { input, output, symbols_only } => {
-            ops::pack::pack(&resolver()?, &input.input, &output, symbols_only, json)
+            ops::pack::pack(&env()?, &input.input, &output, symbols_only, json)
         }
         Command::Unpack { pack, output } => {
             ops::pack::unpack(&PerfCache::new(settings.buildid_dir.as_deref()), &pack, &output, json)
@@ -193,7 +193,7 @@ fn run(cli: Cli) -> Result<Outcome> {
             };
             let selector = watch.select.required("")?;
             ops::watch::run(
-                &resolver()?,
+                &env()?,
                 ops::watch::Request {
                     selector,
                     upkeep,
@@ -204,7 +204,7 @@ fn run(cli: Cli) -> Result<Outcome> {
             )
         }
         Command::Gc { retention, cache, dry_run } => {
-            ops::gc::run(&resolver()?, retention.policy(Duration::ZERO, dry_run), cache, json)
+            ops::gc::run(&env()?, retention.policy(Duration::ZERO, dry_run), cache, json)
         }
         Command::Record(record) => {
             let request = ops::record::Request {
@@ -222,7 +222,7 @@ fn run(cli: Cli) -> Result<Outcome> {
                 command: record.command,
                 json,
             };
-            ops::record::run(&resolver()?, &request)
+            ops::record::run(&env()?, &request)
         }
         Command::Report(report) => {
             let request = ops::report::Request {
@@ -247,7 +247,7 @@ fn run(cli: Cli) -> Result<Outcome> {
             ops::report::run(&settings, request)
         }
         Command::Parity { input, threshold, kernel } => {
-            ops::parity::run(&resolver()?, &input.input, threshold, &kernel.into(), json)
+            ops::parity::run(&env()?, &input.input, threshold, &kernel.into(), json)
         }
         Command::Completions { shell } => {
             let mut script = Vec::new();

@@ -5,10 +5,13 @@ use crate::addr::{Address, ElfAddr};
 use crate::text::Name;
 use object::elf;
 
+const NEEDED: u64 = 1;
 const STRTAB: u64 = 5;
 const SYMTAB: u64 = 6;
 const STRSZ: u64 = 10;
 const SONAME: u64 = 14;
+const FLAGS_1: u64 = 0x6fff_fffb;
+const PIE: u64 = 0x800_0000;
 /// The tags that hold the address of a table: HASH, STRTAB, RELA, REL, JMPREL, RELR, GNU_HASH,
 /// VERSYM, VERDEF and VERNEED.
 const TABLES: [u64; 10] = [4, 5, 7, 17, 23, 36, 0x6fff_fef5, 0x6fff_fff0, 0x6fff_fffc, 0x6fff_fffe];
@@ -30,10 +33,29 @@ impl Tags {
 }
 
 impl Elf {
+    /// The names that the entries with this tag hold.
+    fn dynamic_names(&self, wanted: u64) -> Vec<Name> {
+        let Some(tags) = Tags::of(self) else { return Vec::new() };
+        let name = |&(_, at): &(u64, u64)| {
+            Some(Name::new(string(&self.read_at(ElfAddr(tags.get(STRTAB)?).plus(at), 256)?, 0)))
+        };
+        tags.0.iter().filter(|(tag, _)| *tag == wanted).filter_map(name).collect()
+    }
+
     pub fn soname(&self) -> Option<Name> {
-        let tags = Tags::of(self)?;
-        let name = self.read_at(ElfAddr(tags.get(STRTAB)?).plus(tags.get(SONAME)?), 256)?;
-        Some(Name::new(string(&name, 0)))
+        self.dynamic_names(SONAME).pop()
+    }
+
+    /// The libraries that are loaded with it.
+    pub fn needed(&self) -> Vec<Name> {
+        self.dynamic_names(NEEDED)
+    }
+
+    /// Whether it is a program and no library. libc has an interpreter too, but also a name of its own.
+    pub fn is_program(&self) -> bool {
+        let is_pie = || Tags::of(self).and_then(|tags| tags.get(FLAGS_1)).is_some_and(|flags| flags & PIE != 0);
+        let has_interpreter = self.segments.iter().any(|segment| segment.kind == elf::PT_INTERP);
+        self.fixed || is_pie() || (has_interpreter && self.soname().is_none())
     }
 }
 

@@ -1,8 +1,10 @@
 //! ELF files: headers at once, everything else on demand.
 
+pub(crate) mod compare;
 mod dynamic;
 pub(crate) mod reloc;
 mod section;
+pub(crate) mod supplement;
 pub(crate) mod symtab;
 pub(crate) mod write;
 
@@ -82,11 +84,6 @@ pub(crate) struct Elf {
 const MOST_SEGMENTS: u32 = 256;
 
 impl Elf {
-    /// Whether it is a program, as far as its headers say. A static PIE looks like a library.
-    pub fn is_executable(&self) -> bool {
-        self.fixed || self.segments.iter().any(|segment| segment.kind == elf::PT_INTERP)
-    }
-
     pub fn parse(blob: Blob) -> io::Result<Self> {
         let ident = blob.read(0, 5).ok().filter(|ident| ident.starts_with(MAGIC));
         match ident.ok_or_else(|| invalid("not an ELF file"))?[4] {
@@ -108,6 +105,10 @@ impl Elf {
     pub fn has_code(&self) -> bool {
         let hollow = self.sections.iter().any(|section| section.name == ".text" && !section.has_bytes());
         !hollow && self.code().any(|segment| segment.file_size > 0)
+    }
+
+    pub fn has_build_id(&self, id: BuildId) -> bool {
+        self.build_id.is_some_and(|own| own.matches(id))
     }
 
     /// The bytes of machine code, going by the sections if there are any.

@@ -26,6 +26,8 @@ pub(crate) struct Symbol<'a> {
     pub kind: Kind,
     /// Whether other files can link to it under this name.
     pub public: bool,
+    /// Whether the name is only kept for old programs.
+    pub retired: bool,
     pub weak: bool,
     /// Where its section ends, if that is known.
     pub section_end: Option<ElfAddr>,
@@ -58,6 +60,11 @@ impl<'a> Symtab<'a> {
         by_class!(self.elf, code(self))
     }
 
+    /// The range of every symbol that is defined in a section, whatever it stands for.
+    pub fn defined(&self) -> Vec<Span<ElfAddr>> {
+        by_class!(self.elf, defined(self))
+    }
+
     /// Whether this is a real table, and not other data that lies where the headers put one.
     pub fn is_sound(&self) -> bool {
         by_class!(self.elf, is_sound(self))
@@ -74,6 +81,16 @@ fn is_sound<H: FileHeader<Endian = Endianness>>(table: &Symtab<'_>) -> bool {
     };
     let text = table.names.iter().all(|&byte| byte == 0 || byte >= b' ' || byte == b'\t');
     text && table.names.first() == Some(&0) && table.names.last() == Some(&0) && symbols.iter().skip(1).all(valid)
+}
+
+fn defined<H: FileHeader<Endian = Endianness>>(table: &Symtab<'_>) -> Vec<Span<ElfAddr>> {
+    let endian = table.elf.endian;
+    let symbols = entries::<H::Sym>(&table.entries).iter().filter(|symbol| {
+        !matches!(symbol.st_shndx(endian), elf::SHN_UNDEF | elf::SHN_ABS)
+            && !matches!(symbol.st_type(), elf::STT_TLS | elf::STT_SECTION)
+    });
+    let span = |symbol: &H::Sym| Span::sized(ElfAddr(symbol.st_value(endian).into()), symbol.st_size(endian).into());
+    symbols.map(span).collect()
 }
 
 fn code<'a, H: FileHeader<Endian = Endianness>>(table: &'a Symtab<'_>) -> Vec<Symbol<'a>> {
@@ -110,7 +127,8 @@ fn code<'a, H: FileHeader<Endian = Endianness>>(table: &'a Symtab<'_>) -> Vec<Sy
             addr,
             size: symbol.st_size(endian).into(),
             kind,
-            public: !symbol.is_local() && visible && !retired,
+            public: !symbol.is_local() && visible,
+            retired,
             weak: symbol.is_weak(),
             section_end: section.map(|section| section.in_memory().end),
         })

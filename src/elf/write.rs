@@ -5,17 +5,22 @@
 //! the symbols, so the DWARF sections come along.
 
 use super::{Elf, Section, Segment};
-use crate::addr::{Address, ElfAddr, FileOffset, Span};
+use crate::addr::{ElfAddr, FileOffset, Span};
 use crate::blob::Blob;
 use crate::id::{BuildId, Digest};
-use object::{Endianness, elf};
+use object::write::elf::{Encoder, FileHeader, FileHeaderLayout, ProgramHeader, SectionHeader, Sym};
+use object::{Endian, Endianness, elf};
+use std::borrow::Cow;
 use std::io;
 
 /// The section that holds the hash of the binary that a symbol file describes.
 pub(crate) const BINARY_DIGEST: &str = ".perfmap.binary";
+/// The section that says, in one byte for each function, where its name came from.
+pub(crate) const SOURCES: &str = ".perfmap.sources";
 /// The name of the dwz supplement, beside the symbol file.
 pub(crate) const SUPPLEMENT: &str = "dwz";
-/// The size of the text in the symbol file for a JIT map or a label.
+const NOTE: &str = ".note.gnu.build-id";
+/// The size of the text in the symbol file for names that have no binary.
 pub(crate) const FLAT_SIZE: u64 = 1 << 57;
 
 /// The machine and segments that a symbol file describes.
@@ -25,47 +30,46 @@ pub(crate) struct Shape {
     machine: elf::Machine,
     fixed: bool,
     loads: Vec<Segment>,
-    /// Where `.text` is in memory and in the file.
-    text: (Span<ElfAddr>, FileOffset),
-    /// The binary whose unwind tables come along.
-    unwind: Option<Elf>,
+    /// The sections that stand where the binary has them, `.text` first. One with no bytes takes no room.
+    placed: Vec<(Section, Option<Blob>)>,
+}
+
+fn text(span: Span<ElfAddr>, offset: FileOffset) -> Section {
+    let flags = elf::SHF_ALLOC.0 | elf::SHF_EXECINSTR.0;
+    Section {
+        name: ".text".into(),
+        kind: elf::SHT_PROGBITS,
+        flags,
+        addr: span.start,
+        offset,
+        size: span.len(),
+        link: 0,
+    }
 }
 
 impl Shape {
     pub fn of(elf: &Elf) -> Self {
         let section = elf.section(".text").map(|text| (text.in_memory(), text.offset));
-        let segment = elf.code().next().map(|code| (code.in_memory(), code.offset));
-        let (text, loads) = (section.or(segment).unwrap_or_default(), elf.loads().copied().collect());
-        Self { wide: elf.wide, endian: elf.endian, machine: elf.machine, fixed: elf.fixed, loads, text, unwind: None }
+        let (span, offset) =
+            section.or(elf.code().next().map(|code| (code.in_memory(), code.offset))).unwrap_or_default();
+        let (loads, placed) = (elf.loads().copied().collect(), vec![(text(span, offset), None)]);
+        Self { wide: elf.wide, endian: elf.endian, machine: elf.machine, fixed: elf.fixed, loads, placed }
     }
 
     /// perf 6.12 reads unwind tables from the file that gave it the symbols, at the binary's offsets.
     pub fn with_unwind_tables(elf: &Elf) -> Self {
-        Self { unwind: Some(elf.clone()), ..Self::of(elf) }
-    }
-
-    /// What follows the program headers, which end at `start`: the unwind tables at their own
-    /// offsets, and zeros for the rest of the segments. perf reads pointers in those and ignores them.
-    fn unwind_image(&self, start: u64) -> (Vec<&Section>, Vec<Blob>) {
-        let Some(elf) = &self.unwind else { return Default::default() };
         let mut tables: Vec<_> =
             [".eh_frame_hdr", ".eh_frame"].into_iter().filter_map(|name| elf.section(name)).collect();
+        tables.retain(|table| table.in_file().end.0 <= elf.blob.len());
         tables.sort_by_key(|table| table.offset);
-        let (zeros, mut image, mut at) = (Blob::from_bytes(vec![0; 1 << 20]), Vec::new(), start);
-        let gap =
-            |from: u64, to: u64| (from..to).step_by(1 << 20).map(|at| zeros.slice(0, to - at)).collect::<Vec<_>>();
-        tables.retain(|table| {
-            let fits = table.has_bytes() && table.offset.0 >= at && table.in_file().end.0 <= elf.blob.len();
-            if fits {
-                image.extend(gap(at, table.offset.0));
-                image.push(elf.blob.slice(table.offset.0, table.size));
-                at = table.in_file().end.0;
-            }
-            fits
-        });
-        let end = self.loads.iter().map(|load| load.in_file().end.0).max().filter(|_| !tables.is_empty());
-        image.extend(gap(at, end.unwrap_or(0).min(elf.blob.len()).max(at).next_multiple_of(8)));
-        (tables, image)
+        let mut shape = Self::of(elf);
+        let bytes = |table: &Section| Some(elf.blob.slice(table.offset.0, table.size));
+        shape.placed.extend(tables.into_iter().map(|table| (table.clone(), bytes(table))));
+        // It reads pointers in the rest of the segments too, and ignores them. Zeros will do.
+        let end = shape.loads.iter().map(|load| load.in_file().end.0).max().unwrap_or(0).min(elf.blob.len());
+        let last = Section { name: ".end".into(), flags: 0, ..text(Span::default(), FileOffset(end)) };
+        shape.placed.push((last, Some(Blob::from_bytes(Vec::new()))));
+        shape
     }
 
     /// One segment over all of user space, in which offsets and addresses are the same.
@@ -75,190 +79,210 @@ impl Shape {
         let all =
             Segment { kind: elf::PT_LOAD, flags, offset, addr, file_size: FLAT_SIZE, memory_size: FLAT_SIZE, align: 1 };
         let machine = if cfg!(target_arch = "aarch64") { elf::EM_AARCH64 } else { elf::EM_X86_64 };
-        let text = (all.in_memory(), offset);
-        Self { wide: true, endian: Endianness::Little, machine, fixed: false, loads: vec![all], text, unwind: None }
+        let placed = vec![(text(all.in_memory(), offset), None)];
+        Self { wide: true, endian: Endianness::Little, machine, fixed: false, loads: vec![all], placed }
+    }
+
+    fn encoder(&self) -> Encoder<Endianness> {
+        Encoder::new(self.endian, self.wide, self.machine)
+    }
+
+    /// The file, in pieces, so that large sections are copied and never held.
+    pub(super) fn assemble(&self, parts: Vec<Part>) -> Blob {
+        let (encoder, mut headers, mut names) = (self.encoder(), Vec::new(), b"\0.shstrtab\0".to_vec());
+        let mut describe = |name: &str, header: SectionHeader| {
+            headers.push(SectionHeader { sh_name: names.len() as u32, ..header });
+            names.extend([name.as_bytes(), b"\0"].concat());
+        };
+        let start = encoder.file_header_size() + self.loads.len() as u64 * encoder.program_header_size();
+        let mut body = Body { pieces: Vec::new(), end: start };
+        for (section, bytes) in &self.placed {
+            let bytes = bytes.clone().filter(|_| section.offset.0 >= body.end);
+            let kind = if bytes.is_some() { elf::SHT_PROGBITS } else { elf::SHT_NOBITS };
+            bytes.into_iter().for_each(|bytes| body.put(section.offset.0, bytes));
+            let header = header(kind, section.flags, section.offset.0, section.size);
+            describe(&section.name, SectionHeader { sh_addr: section.addr.0, ..header });
+        }
+        for (Part { name, kind, flags, bytes }, index) in parts.into_iter().zip(1 + self.placed.len() as u32..) {
+            let (at, size) = (body.end.next_multiple_of(8), bytes.len());
+            body.put(at, bytes);
+            let symtab = SectionHeader { sh_offset: at, sh_size: size, ..encoder.symtab_section_header(index + 1, 1) };
+            describe(&name, if kind == elf::SHT_SYMTAB { symtab } else { header(kind, flags, at, size) });
+        }
+        headers.push(SectionHeader { sh_name: 1, ..header(elf::SHT_STRTAB, 0, body.end, names.len() as u64) });
+        body.put(body.end, Blob::from_bytes(names));
+
+        let layout = FileHeaderLayout {
+            e_phoff: encoder.file_header_size(),
+            segment_num: self.loads.len() as u32,
+            e_shoff: body.end.next_multiple_of(8),
+            section_num: headers.len() as u32 + 1,
+            shstrtab_index: headers.len() as u32,
+        };
+        let mut table = Vec::new();
+        encoder.null_section_header(&mut table, &layout);
+        headers.iter().for_each(|header| encoder.section_header(&mut table, header));
+        body.put(layout.e_shoff, Blob::from_bytes(table));
+        body.pieces.insert(0, Blob::from_bytes(self.head(&layout)));
+        Blob::join(body.pieces)
+    }
+
+    fn head(&self, layout: &FileHeaderLayout) -> Vec<u8> {
+        let (encoder, mut head) = (self.encoder(), Vec::new());
+        let e_type = if self.fixed { elf::ET_EXEC } else { elf::ET_DYN };
+        // It fails only for more segments than we read.
+        _ = encoder.file_header(
+            &mut head,
+            &FileHeader { e_type, e_machine: self.machine, ..Default::default() },
+            layout,
+        );
+        for load in &self.loads {
+            let header = ProgramHeader {
+                p_type: load.kind,
+                p_flags: load.flags,
+                p_offset: load.offset.0,
+                p_vaddr: load.addr.0,
+                p_paddr: load.addr.0,
+                p_filesz: load.file_size,
+                p_memsz: load.memory_size,
+                p_align: load.align,
+            };
+            encoder.program_header(&mut head, &header);
+        }
+        head
     }
 }
 
-/// A file in parts, so that large DWARF sections are copied and never held.
-pub(crate) struct SymbolFile {
-    before: Vec<Blob>,
-    id: [u8; 20],
-    after: Vec<Blob>,
-}
-
-struct Out<'a> {
-    shape: &'a Shape,
-    bytes: Vec<u8>,
-}
-
-impl Out<'_> {
-    fn int(&mut self, value: impl Into<u64>, size: usize) -> &mut Self {
-        match self.shape.endian {
-            Endianness::Little => self.bytes.extend(&value.into().to_le_bytes()[..size]),
-            Endianness::Big => self.bytes.extend(&value.into().to_be_bytes()[8 - size..]),
-        }
-        self
-    }
-
-    fn words(&mut self, values: &[u64]) -> &mut Self {
-        for &value in values {
-            self.int(value, if self.shape.wide { 8 } else { 4 });
-        }
-        self
-    }
-
-    fn symbol(&mut self, name: usize, info: u8, section: u16, span: Span<ElfAddr>) {
-        self.int(name as u64, 4);
-        if self.shape.wide {
-            self.int(info, 1).int(0u8, 1).int(section, 2).words(&[span.start.0, span.len()]);
-        } else {
-            self.words(&[span.start.0, span.len()]).int(info, 1).int(0u8, 1).int(section, 2);
-        }
-    }
-
-    fn segment(&mut self, segment: &Segment) {
-        let place = [segment.offset.0, segment.addr.0, segment.addr.0, segment.file_size, segment.memory_size];
-        self.int(segment.kind.0, 4);
-        if self.shape.wide {
-            self.int(segment.flags.0, 4).words(&place).words(&[segment.align]);
-        } else {
-            self.words(&place).int(segment.flags.0, 4).words(&[segment.align]);
-        }
+fn header(sh_type: elf::SectionType, flags: u64, sh_offset: u64, sh_size: u64) -> SectionHeader {
+    let sh_addralign = if sh_type == elf::SHT_NOTE {
+        4
+    } else if flags & elf::SHF_COMPRESSED.0 != 0 {
+        8
+    } else {
+        1
+    };
+    SectionHeader {
+        sh_type,
+        sh_flags: elf::SectionFlags(flags),
+        sh_offset,
+        sh_size,
+        sh_addralign,
+        ..Default::default()
     }
 }
 
-struct Part {
-    name: String,
+struct Body {
+    pieces: Vec<Blob>,
+    end: u64,
+}
+
+impl Body {
+    fn put(&mut self, offset: u64, bytes: Blob) {
+        let zeros = Blob::from_bytes(vec![0; (offset - self.end).min(1 << 20) as usize]);
+        self.pieces.extend((self.end..offset).step_by(1 << 20).map(|at| zeros.slice(0, offset - at)));
+        self.end = offset + bytes.len();
+        self.pieces.push(bytes);
+    }
+}
+
+/// A section that is not loaded.
+pub(crate) struct Part {
+    pub name: String,
     kind: elf::SectionType,
     flags: u64,
     bytes: Blob,
 }
 
-fn part(name: &str, kind: elf::SectionType, bytes: Vec<u8>) -> Part {
-    Part { name: name.into(), kind, flags: 0, bytes: Blob::from_bytes(bytes) }
+impl Part {
+    pub fn new(name: &str, bytes: Vec<u8>) -> Self {
+        Self { name: name.into(), kind: elf::SHT_PROGBITS, flags: 0, bytes: Blob::from_bytes(bytes) }
+    }
+
+    pub(super) fn copies(from: &Elf, wanted: impl Fn(&str) -> bool) -> impl Iterator<Item = Self> {
+        let sections = from.sections.iter().filter(move |section| section.has_bytes() && wanted(&section.name));
+        sections.take(64).map(|section| Self {
+            name: section.name.clone(),
+            kind: if section.kind == elf::SHT_NOTE { section.kind } else { elf::SHT_PROGBITS },
+            flags: section.flags & !elf::SHF_ALLOC.0,
+            bytes: from.blob.slice(section.offset.0, section.size),
+        })
+    }
+
+    pub fn dwarf_of(from: &Elf) -> Vec<Self> {
+        let is_dwarf =
+            |name: &str| (name.starts_with(".debug_") || name.starts_with(".zdebug_")) && name != ".debug_gdb_scripts";
+        // The target chose the path in the original link, and it means nothing on the host.
+        let link = from.section(".gnu_debugaltlink").and(from.supplement_link());
+        let link = link.map(|(_, id)| Self::new(".gnu_debugaltlink", [SUPPLEMENT.as_bytes(), b"\0", &id].concat()));
+        Self::copies(from, is_dwarf).chain(link).collect()
+    }
 }
 
-fn dwarf_parts(from: &Elf) -> Vec<Part> {
-    let wanted =
-        |name: &str| (name.starts_with(".debug_") || name.starts_with(".zdebug_")) && name != ".debug_gdb_scripts";
-    let sections = from.sections.iter().filter(|section| section.has_bytes() && wanted(&section.name)).take(64);
-    let copies = sections.map(|section| Part {
-        name: section.name.clone(),
-        kind: section.kind,
-        flags: section.flags & !elf::SHF_ALLOC.0,
-        bytes: from.blob.slice(section.offset.0, section.size),
-    });
-    // The target chose the path in the original link, and it means nothing on the host.
-    let link = from.section(".gnu_debugaltlink").and(from.supplement_link());
-    let link =
-        link.map(|(_, id)| part(".gnu_debugaltlink", elf::SHT_PROGBITS, [SUPPLEMENT.as_bytes(), b"\0", &id].concat()));
-    copies.chain(link).collect()
-}
-
-/// perf 6.1 demangles every name, and so would show a function `f` as `float`. A space prevents that.
-fn is_mangled_type(name: &str) -> bool {
+/// perf 6.1 demangles every name, and so would show a function `f` as `float`.
+pub(crate) fn is_mangled_type(name: &str) -> bool {
     let builtin = name.trim_start_matches(['P', 'K', 'R', 'V', 'O', 'C', 'G', 'D', 'S', 'r']).as_bytes();
     matches!(builtin, [b'a'..=b'z'])
 }
 
+/// A symbol file, whose build ID follows from its content.
+pub(crate) struct SymbolFile {
+    pub id: BuildId,
+    pub bytes: Blob,
+}
+
 impl SymbolFile {
-    /// `functions` must not overlap. The file starts out with a zeroed build ID.
+    /// `functions` must not overlap. Each comes with its byte for [`SOURCES`].
     pub fn new<'a>(
         shape: &Shape,
-        functions: impl Iterator<Item = (Span<ElfAddr>, std::borrow::Cow<'a, str>)>,
+        functions: impl Iterator<Item = (Span<ElfAddr>, Cow<'a, str>, u8)>,
         binary: Option<Digest>,
-        dwarf: Option<&Elf>,
-    ) -> Self {
-        const GLOBAL_FUNCTION: u8 = 0x12;
-        let out = || Out { shape, bytes: Vec::new() };
-        let (mut symbols, mut strings) = (out(), vec![0]);
-        symbols.symbol(0, 0, 0, Span::default());
-        for (span, name) in functions {
-            symbols.symbol(strings.len(), GLOBAL_FUNCTION, 1, span);
+        more: Vec<Part>,
+    ) -> io::Result<Self> {
+        let (encoder, mut symbols, mut strings, mut sources) = (shape.encoder(), Vec::new(), vec![0], Vec::new());
+        let st_info = elf::SymbolInfo::new(elf::STB_GLOBAL, elf::STT_FUNC);
+        encoder.null_symbol(&mut symbols);
+        for (span, name, source) in functions {
+            let (st_name, st_value, st_size) = (strings.len() as u32, span.start.0, span.len());
+            encoder.symbol(
+                &mut symbols,
+                &Sym {
+                    section: Some(1),
+                    st_name,
+                    st_info,
+                    st_value,
+                    st_size,
+                    st_other: elf::SymbolOther(0),
+                    st_shndx: elf::SHN_UNDEF,
+                },
+            );
             strings.extend(name.as_bytes());
             strings.extend(if is_mangled_type(&name) { &b" \0"[..] } else { b"\0" });
+            sources.push(source);
         }
-        // Sections 0 to 2 are the null section, `.text` and the note.
-        let mut parts =
-            vec![part(".symtab", elf::SHT_SYMTAB, symbols.bytes), part(".strtab", elf::SHT_STRTAB, strings)];
-        parts.extend(binary.map(|digest| part(BINARY_DIGEST, elf::SHT_PROGBITS, digest.0.to_vec())));
-        parts.extend(dwarf.into_iter().flat_map(dwarf_parts));
-        let (header, segment, section, symbol) = if shape.wide { (64, 56, 64, 24) } else { (52, 32, 40, 16) };
-        let loads = shape.loads.len() as u64;
-        let (tables, image) = shape.unwind_image(header + loads * segment);
-        let names = ["", ".text", ".note.gnu.build-id"].into_iter().chain(parts.iter().map(|part| &*part.name));
-        let names = names.chain([".shstrtab"]).chain(tables.iter().map(|table| &*table.name));
-        let names: Vec<_> = names.map(|name| format!("{name}\0")).collect();
-        parts.push(part(".shstrtab", elf::SHT_STRTAB, names.concat().into_bytes()));
+        let note = [4, 20, elf::NT_GNU_BUILD_ID.0].map(|word| shape.endian.write_u32(word)).concat();
+        let mut parts = vec![
+            Part { kind: elf::SHT_NOTE, ..Part::new(NOTE, [&note, &b"GNU\0"[..], &[0; 20]].concat()) },
+            Part { kind: elf::SHT_SYMTAB, ..Part::new(".symtab", symbols) },
+            Part { kind: elf::SHT_STRTAB, ..Part::new(".strtab", strings) },
+            Part::new(SOURCES, sources),
+        ];
+        parts.extend(binary.map(|digest| Part::new(BINARY_DIGEST, digest.0.to_vec())).into_iter().chain(more));
+        Self::sealed(&Elf::parse(shape.assemble(parts))?)
+    }
 
-        let count = names.len() as u64;
-        let sections_at = header + loads * segment + image.iter().map(Blob::len).sum::<u64>();
-        let note_at = sections_at + count * section;
-        let mut head = out();
-        let class_and_order = [1 + u8::from(shape.wide), 1 + u8::from(shape.endian == Endianness::Big)];
-        head.bytes.extend([&super::MAGIC[..], &class_and_order, &[1], &[0; 9]].concat());
-        head.int(if shape.fixed { elf::ET_EXEC.0 } else { elf::ET_DYN.0 }, 2).int(shape.machine.0, 2).int(1u8, 4);
-        head.words(&[0, header, sections_at]).int(0u8, 4);
-        for value in [header, segment, loads, section, count, count - 1 - tables.len() as u64] {
-            head.int(value, 2);
-        }
-        shape.loads.iter().for_each(|load| head.segment(load));
-        let mut before = [vec![Blob::from_bytes(std::mem::take(&mut head.bytes))], image].concat();
-
-        let mut name_offsets = names.iter().scan(0, |at, name| Some(std::mem::replace(at, *at + name.len() as u64)));
-        let mut describe = |kind: elf::SectionType, flags: u64, addr: u64, offset: u64, size: u64, align: u64| {
-            let (link, info, entry) = if kind == elf::SHT_SYMTAB { (4u8, 1u8, symbol) } else { (0, 0, 0) };
-            head.int(name_offsets.next().unwrap_or(0), 4).int(kind.0, 4).words(&[flags, addr, offset, size]);
-            head.int(link, 4).int(info, 4).words(&[align, entry]);
+    /// The file with the ID that its content calls for. A genuine one has that already.
+    pub fn sealed(file: &Elf) -> io::Result<Self> {
+        let note = file.section(NOTE).filter(|note| note.size == 36 && note.in_file().end.0 <= file.blob.len());
+        let at = note.ok_or_else(|| crate::error::invalid("it has no build ID"))?.offset.0 + 16;
+        let with = |id: &[u8]| {
+            Blob::join(vec![file.blob.slice(0, at), Blob::from_bytes(id.into()), file.blob.slice(at + 20, u64::MAX)])
         };
-        let (text, text_offset) = shape.text;
-        describe(elf::SHT_NULL, 0, 0, 0, 0, 0);
-        describe(
-            elf::SHT_NOBITS,
-            elf::SHF_ALLOC.0 | elf::SHF_EXECINSTR.0,
-            text.start.get(),
-            text_offset.0,
-            text.len(),
-            1,
-        );
-        describe(elf::SHT_NOTE, 0, 0, note_at, 36, 4);
-        let (mut at, mut body) = (note_at + 36, Vec::new());
-        for part in parts {
-            let start = at.next_multiple_of(8);
-            let aligned = part.kind == elf::SHT_SYMTAB || part.flags & elf::SHF_COMPRESSED.0 != 0;
-            describe(part.kind, part.flags, 0, start, part.bytes.len(), if aligned { 8 } else { 1 });
-            body.push(Blob::from_bytes(vec![0; (start - at) as usize]));
-            at = start + part.bytes.len();
-            body.push(part.bytes);
-        }
-        for table in tables {
-            describe(elf::SHT_PROGBITS, elf::SHF_ALLOC.0, table.addr.0, table.offset.0, table.size, 1);
-        }
-        head.int(4u8, 4).int(20u8, 4).int(elf::NT_GNU_BUILD_ID.0, 4).bytes.extend(b"GNU\0");
-        before.push(Blob::from_bytes(head.bytes));
-        Self { before, id: [0; 20], after: body }
+        let id = BuildId::derive(described(file).unwrap_or(Digest([0; 32])), with(&[0; 20]).digest()?);
+        Ok(Self { id, bytes: with(id.as_bytes()) })
     }
+}
 
-    /// A finished symbol file, with its build ID zeroed again so that it can be derived anew.
-    pub fn reopen(file: &Elf) -> Option<Self> {
-        let id_at = file.section(".note.gnu.build-id").filter(|note| note.size == 36)?.offset.0.checked_add(16)?;
-        let end = id_at.checked_add(20).filter(|&end| end <= file.blob.len())?;
-        Some(Self { before: vec![file.blob.slice(0, id_at)], id: [0; 20], after: vec![file.blob.slice(end, u64::MAX)] })
-    }
-
-    /// Derives the build ID from the content, and puts it in.
-    pub fn seal(&mut self, binary: Option<Digest>) -> io::Result<BuildId> {
-        let mut hasher = blake3::Hasher::new();
-        self.write(&mut hasher)?;
-        let id = BuildId::derive(binary.unwrap_or(Digest([0; 32])), hasher.finalize().into());
-        self.id.copy_from_slice(id.as_bytes());
-        Ok(id)
-    }
-
-    pub fn write(&self, out: &mut impl io::Write) -> io::Result<()> {
-        let id = Blob::from_bytes(self.id.into());
-        let mut parts = self.before.iter().chain([&id]).chain(&self.after);
-        parts.try_for_each(|part| part.for_each_chunk(|chunk| out.write_all(chunk)))
-    }
+/// The hash of the binary that a symbol file describes.
+pub(crate) fn described(file: &Elf) -> Option<Digest> {
+    file.data_of(BINARY_DIGEST)?.try_into().ok().map(Digest)
 }

@@ -6,7 +6,7 @@ use crate::addr::{ElfAddr, FileOffset, Span};
 use crate::blob::Blob;
 use crate::elf::Elf;
 use crate::elf::symtab::Symtab;
-use crate::elf::write::{Shape, SymbolFile};
+use crate::elf::write::{Part, Shape, SymbolFile};
 use crate::symbols::{self, Binary, DebugFiles, SymbolTable};
 use object::elf::SHT_SYMTAB;
 
@@ -21,7 +21,8 @@ pub(super) fn elf(bytes: &[u8]) {
     // It plays its own dwz and `.dwo` file, so that one input reaches the code for those.
     let supplement = elf.supplement_link().map(|_| elf.clone());
     let debug = DebugFiles { supplement, split: vec![elf.clone()], ..DebugFiles::default() };
-    let binary = Binary::new(elf.clone(), || debug);
+    let binary = Binary::new(elf.clone(), debug, |known| known);
+    _ = (elf.needed(), elf.is_program(), crate::elf::supplement::for_perf(&elf));
     let table = binary.table();
     check_table(table);
     check_names(table);
@@ -36,14 +37,11 @@ pub(super) fn elf(bytes: &[u8]) {
 
 /// What is written can be read again, keeps its ID, and has the same functions.
 fn check_symbol_file(elf: &Elf, table: &SymbolTable) {
-    let functions = table.entries().iter().map(|entry| (entry.span, "name".into()));
-    let (mut file, mut bytes) =
-        (SymbolFile::new(&Shape::with_unwind_tables(elf), functions, None, Some(elf)), Vec::new());
-    let id = file.seal(None).unwrap();
-    file.write(&mut bytes).unwrap();
-    let again = Elf::parse(Blob::from_bytes(bytes)).unwrap();
-    assert_eq!(again.build_id, Some(id));
-    assert_eq!(SymbolFile::reopen(&again).unwrap().seal(None).unwrap(), id);
+    let functions = table.entries().iter().map(|entry| (entry.span, "name".into(), 0));
+    let file = SymbolFile::new(&Shape::with_unwind_tables(elf), functions, None, Part::dwarf_of(elf)).unwrap();
+    let again = Elf::parse(Blob::from_bytes(file.bytes.read(0, file.bytes.len()).unwrap())).unwrap();
+    assert_eq!(again.build_id, Some(file.id));
+    assert_eq!(SymbolFile::sealed(&again).unwrap().id, file.id);
     // A damaged 32-bit file can describe addresses that its class cannot hold.
     let fits = elf.wide || table.entries().last().is_none_or(|last| last.span.end.0 <= u32::MAX.into());
     if fits && elf.machine != object::elf::EM_ARM {
@@ -58,7 +56,7 @@ fn check_symbol_file(elf: &Elf, table: &SymbolTable) {
 pub(super) fn pclntab(bytes: &[u8]) {
     for name in [".gopclntab", ".go.buildinfo"] {
         let elf = Elf::parse(Blob::from_bytes(Image::new().section(name, bytes).finish())).unwrap();
-        let binary = Binary::new(elf, DebugFiles::default);
+        let binary = Binary::alone(elf);
         check_table(binary.table());
         check_names(binary.table());
         assert!(binary.table().entries().iter().all(|entry| super::image::TEXT.covers(entry.span)));

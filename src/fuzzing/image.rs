@@ -5,16 +5,16 @@ use crate::perfdata::{pair, words};
 use object::elf;
 
 /// Where the code is. It takes no room in the file.
-pub(super) const TEXT: Span<ElfAddr> = Span { start: ElfAddr(0x40_0000), end: ElfAddr(0x100_0000) };
+pub(crate) const TEXT: Span<ElfAddr> = Span { start: ElfAddr(0x40_0000), end: ElfAddr(0x100_0000) };
 /// Where the whole file is loaded as data.
 const DATA: u64 = 0x1000_0000;
 /// Where the first section's bytes are loaded.
 #[cfg(test)]
-pub(super) const FIRST: u64 = DATA + HEADERS;
+pub(crate) const FIRST: u64 = DATA + HEADERS;
 const HEADERS: u64 = 64 + 2 * 56;
 
 /// A 64-bit x86 file. Its sections are the null one, `.text`, and then those that were added.
-pub(super) struct Image {
+pub(crate) struct Image {
     body: Vec<u8>,
     names: Vec<u8>,
     headers: Vec<u64>,

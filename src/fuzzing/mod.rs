@@ -3,7 +3,7 @@
 //! Each takes any bytes, works in memory alone, and panics if an invariant does not hold.
 
 mod binaries;
-mod image;
+pub(crate) mod image;
 mod recordings;
 mod stored;
 #[cfg(test)]
@@ -44,4 +44,11 @@ fn check_names(table: &SymbolTable) {
     for name in table.entries().iter().map(|entry| table.name(entry)) {
         assert_eq!(printable(name.as_bytes()), name);
     }
+}
+
+/// Property tests give the same result on every run.
+#[cfg(test)]
+pub(crate) fn seeded() -> proptest::test_runner::Config {
+    let rng_seed = proptest::test_runner::RngSeed::Fixed(1);
+    proptest::test_runner::Config { rng_seed, failure_persistence: None, ..Default::default() }
 }

@@ -4,8 +4,8 @@ use crate::blob::Blob;
 use crate::perfdata::reader::Form;
 use crate::perfdata::record::Change;
 use crate::perfdata::rewrite::{Edits, Part, write_edited};
-use crate::process::recording::{Recording, Session};
-use crate::process::timeline::{Cursor, LATEST, Timeline};
+use crate::recording::timeline::{LATEST, Timeline};
+use crate::recording::{Cursor, Recording, Session};
 use std::io;
 
 /// Beyond this much data without compression, a copy in memory would hit the fuzzer's limits.
@@ -39,7 +39,7 @@ fn look_up(recording: &Recording, session: &Session) -> crate::error::Result<()>
             let image = Timeline::space(mode, cursor.image(sample.pid, time));
             let Some(image) = image else { continue };
             let found = cursor.map(image, addr, time);
-            assert_eq!(found, timeline.lookup(image, addr, time).map, "a remembered answer is stale");
+            assert_eq!(found, timeline.lookup(image, addr, time).owner, "a remembered answer is stale");
             assert!(found.map(|id| timeline.map(id)).is_none_or(|map| map.record.span.contains(addr)));
         }
     })

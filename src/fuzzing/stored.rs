@@ -3,8 +3,8 @@
 use super::check_table;
 use crate::blob::Blob;
 use crate::demangle::Demangle;
-use crate::ops::pack::Pack;
-use crate::store::snapshot::{Sighting, Snapshot};
+use crate::store::pack::Pack;
+use crate::store::snapshot::Snapshot;
 use crate::symbols::SymbolTable;
 
 pub(super) fn table(bytes: &[u8]) {
@@ -19,10 +19,10 @@ pub(super) fn table(bytes: &[u8]) {
 pub(super) fn snapshot(bytes: &[u8]) {
     let Ok(mut snapshot) = Snapshot::parse(bytes) else { return };
     snapshot.objects().for_each(drop);
-    let regions: Vec<_> = snapshot.regions.iter().map(|life| life.region.clone()).collect();
-    let sighting = snapshot.sightings.last().copied().unwrap_or(Sighting { time: 0, perf_offset: None, anchor: None });
+    let regions: Vec<_> = snapshot.history.regions.iter().map(|life| life.region.clone()).collect();
+    let look = snapshot.history.looks.last().copied().unwrap_or_default();
     for (skipped, remapped) in [(0, false), (0, false), (1, false), (0, true)] {
-        snapshot.add(sighting, regions.iter().skip(skipped).cloned().collect(), remapped);
+        snapshot.history.add(look, regions.iter().skip(skipped).cloned().collect(), remapped);
     }
     assert_eq!(Snapshot::parse(&serde_json::to_vec(&snapshot).unwrap()), Ok(snapshot));
 }

@@ -3,17 +3,17 @@
 use super::{check_names, check_table};
 use crate::addr::{ProcessAddr, Span};
 use crate::demangle::{Demangle, Demangler};
-use crate::process::maps;
+use crate::mapping;
 use crate::symbols::kallsyms::Kallsyms;
 use crate::symbols::{map_file, write_shown};
 use crate::text::printable;
 
 pub(super) fn maps(bytes: &[u8]) {
-    let mappings = maps::parse(bytes);
+    let mappings = mapping::parse(bytes);
     assert!(mappings.iter().all(|mapping| !mapping.span.is_empty()));
     assert!(mappings.windows(2).all(|pair| pair[0].span.end <= pair[1].span.start));
     mappings.iter().for_each(|mapping| _ = (mapping.backing(), mapping.in_file()));
-    let again = maps::parse(&mappings.iter().flat_map(maps::Mapping::line).collect::<Vec<_>>());
+    let again = mapping::parse(&mappings.iter().flat_map(mapping::Mapping::line).collect::<Vec<_>>());
     assert_eq!(again, mappings);
 }
 

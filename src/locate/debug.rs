@@ -1,9 +1,10 @@
 //! Separate debug files, dwz supplements and split DWARF.
 
-use super::verify::same_program;
 use super::{Hints, Surroundings, debuginfod};
 use crate::elf::Elf;
+use crate::elf::compare::{same_code, same_program};
 use crate::id::BuildId;
+use crate::store::perf_cache::{BINARY, PerfCache, SYMBOLS};
 use crate::symbols::{self, DebugFiles};
 use crate::sys::fs::{self, Root};
 use crate::text::Name;
@@ -22,7 +23,9 @@ pub(super) struct Search {
     roots: Vec<Root>,
     /// Whether perf, too, would look on the host.
     perf_uses_host: bool,
-    known: DebugFiles,
+    /// The files that the user named and that have more than the binary.
+    richer: Vec<Elf>,
+    cache: PerfCache,
 }
 
 /// Where a file was found.
@@ -33,13 +36,11 @@ struct Hit {
 }
 
 impl Search {
-    pub fn new(hints: &Arc<Hints>, elf: &Elf, path: &Name, around: &Surroundings, mut known: DebugFiles) -> Self {
+    pub fn new(hints: &Arc<Hints>, cache: &PerfCache, elf: &Elf, path: &Name, around: &Surroundings) -> Self {
         let copies = hints.copies_of(elf).into_iter().filter(|copy| copy.blob.key() != elf.blob.key());
         let richer: Vec<_> = copies
             .filter(|copy| (copy.has_symtab() && !elf.has_symtab()) || (copy.has_dwarf() && !elf.has_dwarf()))
             .collect();
-        known.perf_finds &= richer.is_empty();
-        known.files.extend(richer);
         let own = around
             .root()
             .filter(|_| around.is_foreign() && around.sandbox.is_none())
@@ -49,11 +50,13 @@ impl Search {
         let roots = own.into_iter().chain(gofers).chain(given).cloned().chain([Root::HOST]).collect();
         let mut paths = vec![around.own_path(path).as_path().to_owned(), path.as_path().to_owned()];
         paths.dedup();
-        Self { hints: hints.clone(), elf: elf.clone(), paths, roots, perf_uses_host: !around.is_foreign(), known }
+        let (hints, cache, perf_uses_host) = (hints.clone(), cache.clone(), !around.is_foreign());
+        Self { hints, elf: elf.clone(), paths, roots, perf_uses_host, richer, cache }
     }
 
-    pub fn run(mut self) -> DebugFiles {
-        let mut found = std::mem::take(&mut self.known);
+    pub fn run(mut self, mut found: DebugFiles) -> DebugFiles {
+        found.perf_finds &= self.richer.is_empty();
+        found.files.append(&mut self.richer);
         let mut homes = self.paths.clone();
         if found.with_dwarf(&self.elf).is_none()
             && let Some(hit) = self.separate()
@@ -127,18 +130,35 @@ impl Search {
             });
             folders.map(|folder: PathBuf| folder.join(name.as_path())).collect::<Vec<_>>()
         };
-        let linked = link.iter().flat_map(beside).collect::<Vec<_>>();
+        // Where Fedora, Ubuntu and OpenEmbedded put them, and so where perf looks too.
+        let by_path = self.paths.iter().flat_map(|path| {
+            let below = Path::new(SYSTEM).join(path.strip_prefix("/").unwrap_or(path));
+            let beside = path.with_file_name(".debug").join(path.file_name().unwrap_or_default());
+            [below.with_added_extension("debug"), below, beside]
+        });
+        let linked: Vec<_> = link.iter().flat_map(beside).chain(by_path).collect();
         let useful = |file: &Elf| {
             (file.has_dwarf() || (file.has_symtab() && !self.elf.has_symtab())) && file.machine == self.elf.machine
         };
         // Another root may have the binary itself, unstripped.
         let elsewhere = self.roots.len() > 1 || !self.hints.debug_dirs.is_empty();
-        let copy =
-            elsewhere.then(|| self.find(&self.paths, &|file| useful(file) && same_program(file, &self.elf))).flatten();
+        let copy = elsewhere
+            .then(|| {
+                self.find(&self.paths, &|file| {
+                    useful(file) && same_program(file, &self.elf) && may_describe(file, &self.elf)
+                })
+            })
+            .flatten();
         copy.or_else(|| match self.elf.build_id {
-            Some(id) => self.by_build_id(id, &linked, &|file| useful(file) && file.build_id == Some(id)),
-            None => self
-                .find(&linked, &|file| useful(file) && checksum(file) == link.as_ref().map(|(_, checksum)| *checksum)),
+            Some(id) => {
+                let is_it = |file: &Elf| useful(file) && file.build_id == Some(id) && may_describe(file, &self.elf);
+                let cached = || [BINARY, SYMBOLS].into_iter().find_map(|name| self.cache.elf(id, name).filter(is_it));
+                let in_cache = |elf| Hit { elf, path: self.cache.link(id).join(SYMBOLS), on_host: true };
+                self.by_build_id(id, &linked, &is_it).or_else(|| cached().map(in_cache))
+            }
+            None => self.find(&linked, &|file| {
+                useful(file) && link.as_ref().is_some_and(|(_, sum)| checksum(file) == Some(*sum))
+            }),
         })
     }
 
@@ -162,6 +182,12 @@ impl Search {
         };
         units.into_iter().filter_map(object).collect()
     }
+}
+
+/// Builds can share an ID, so a debug file must have the binary's code too, or at least its layout.
+fn may_describe(file: &Elf, binary: &Elf) -> bool {
+    let text = |elf: &Elf| elf.sections.iter().find(|section| section.name == ".text").map(|text| text.size);
+    if file.has_code() { same_code(file, binary) } else { text(binary).is_none() || text(file) == text(binary) }
 }
 
 fn checksum(file: &Elf) -> Option<u32> {

@@ -25,9 +25,13 @@ fn cache() -> Option<PathBuf> {
     path("DEBUGINFOD_CACHE_PATH").or(old).or_else(|| Some(base()?.join("debuginfod_client")))
 }
 
+pub(super) fn servers() -> Option<String> {
+    std::env::var("DEBUGINFOD_URLS").ok().filter(|urls| !urls.trim().is_empty())
+}
+
 /// The cached debug file for `id`, downloaded first if need be.
 pub(super) fn fetch(id: BuildId) -> Option<PathBuf> {
-    let servers = std::env::var("DEBUGINFOD_URLS").ok().filter(|urls| !urls.trim().is_empty())?;
+    let servers = servers()?;
     let path = cache()?.join(id.to_string()).join("debuginfo");
     // An empty file marks a miss.
     match std::fs::metadata(&path) {
@@ -37,7 +41,7 @@ pub(super) fn fetch(id: BuildId) -> Option<PathBuf> {
     }
     let mut all_answered = true;
     for server in servers.split_whitespace().filter(|server| !server.starts_with("ima:")) {
-        if crate::lock(&SILENT).get(server).is_some_and(|since| since.elapsed() < RETRY_AFTER) {
+        if crate::sync::lock(&SILENT).get(server).is_some_and(|since| since.elapsed() < RETRY_AFTER) {
             all_answered = false;
             continue;
         }
@@ -46,7 +50,7 @@ pub(super) fn fetch(id: BuildId) -> Option<PathBuf> {
             Ok(false) => {}
             Err(error) => {
                 log::warn(format!("debuginfod server {server} is skipped: {error}"));
-                crate::lock(&SILENT).insert(server.into(), Instant::now());
+                crate::sync::lock(&SILENT).insert(server.into(), Instant::now());
                 all_answered = false;
             }
         }

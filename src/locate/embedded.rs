@@ -1,13 +1,13 @@
 //! Binaries that lie inside a larger file: gVisor's memory or filestore, or a filesystem image.
 
-use super::content::{Offer, Puzzle};
+use super::unplaced::{Offer, UnplacedPage};
 use crate::addr::PAGE;
 use crate::blob::Blob;
 use crate::elf::symtab::Symtab;
 use crate::elf::{Elf, MAGIC};
 use crate::limits;
+use crate::mapping::{Backing, DELETED};
 use crate::process::Process;
-use crate::process::maps::{Backing, DELETED};
 use crate::reason::Attempt;
 use crate::sys::fs;
 use crate::text::Name;
@@ -26,8 +26,8 @@ fn offer(container: &Blob, name: &Name, offset: u64) -> Option<Offer> {
 }
 
 /// The ELF headers near the page in its own file, and those in the sandbox's filestores.
-pub(super) fn offers<'a>(puzzle: &'a Puzzle<'a>) -> impl Iterator<Item = Offer> + 'a {
-    let Puzzle { process, around, mappings, mapping, .. } = *puzzle;
+pub(super) fn offers<'a>(page: &'a UnplacedPage<'a>) -> impl Iterator<Item = Offer> + 'a {
+    let UnplacedPage { process, around, mappings, mapping, .. } = *page;
     let index = mappings.partition_point(|other| other.span.end <= mapping.span.start);
     let whole = mappings.get(index).filter(|_| mapping.backing() != Backing::Anonymous);
     let held = || around.descriptors().iter().find(|open| open.path == mapping.name)?.open().ok();

@@ -1,8 +1,8 @@
 //! Folders that the user asked us to search.
 
-use super::{Candidate, Candidates, Search};
 use crate::elf::Elf;
 use crate::id::{BuildId, Inode};
+use crate::replay::candidate::Wanted;
 use crate::sys::fs::Root;
 use crate::text::Name;
 use std::path::PathBuf;
@@ -30,7 +30,7 @@ impl Folder {
 
     /// Searched once, and again now and then for `watch`.
     fn listing(&self) -> Arc<[Listed]> {
-        let mut listing = crate::lock(&self.listing);
+        let mut listing = crate::sync::lock(&self.listing);
         let fresh = listing.take().filter(|(made, _)| made.elapsed() < Duration::from_secs(60));
         let list = |path: PathBuf| {
             let elf = Elf::parse(self.root.open(&path).ok()?).ok()?;
@@ -51,25 +51,19 @@ impl Folder {
         self.listing().iter().map(|file| file.path.clone()).collect()
     }
 
-    pub fn with_build_id(&self, id: BuildId) -> Vec<Name> {
-        self.listing().iter().filter(|file| file.build_id == Some(id)).map(|file| file.path.clone()).collect()
-    }
-}
-
-pub(super) fn candidates(search: Search<'_>) -> Candidates<'_> {
-    let wanted = search.wanted;
-    Box::new(search.locator.hints.folders.iter().flat_map(move |folder| {
-        let likely = move |file: &&Listed| match wanted.build_id() {
-            Some(id) => file.build_id.is_some_and(|own| own.matches(id)),
-            None => file.build_id.is_none() || file.inode == wanted.inode || file.path.base() == wanted.path.base(),
+    /// The files that may be `wanted`, whose build ID is not known.
+    pub fn like(&self, wanted: &Wanted) -> Vec<Name> {
+        let is_likely = |file: &&Listed| {
+            file.build_id.is_none() || file.inode == wanted.inode || file.path.base() == wanted.path.base()
         };
-        let open =
-            move |path: Name| Candidate::new(format!("{} ({path})", folder.flag), folder.root.open(path.as_path()));
-        // The same path is the best guess, and saves the search.
-        let guess = Some(search.around.own_path(&wanted.path)).filter(|path| path.as_path().starts_with(&folder.path));
-        let searched = std::iter::once_with(move || {
-            folder.listing().iter().filter(likely).map(|file| file.path.clone()).collect::<Vec<_>>()
-        });
-        guess.into_iter().chain(searched.flatten()).map(open)
-    }))
+        self.listing().iter().filter(is_likely).map(|file| file.path.clone()).collect()
+    }
+
+    pub fn with_build_id(&self, id: BuildId) -> Vec<Name> {
+        self.listing()
+            .iter()
+            .filter(|file| file.build_id.is_some_and(|own| own.matches(id)))
+            .map(|file| file.path.clone())
+            .collect()
+    }
 }

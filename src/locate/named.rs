@@ -1,8 +1,8 @@
 //! What the user's flags point at.
 
 use super::folder::Folder;
-use super::{Candidate, Candidates, Search, Trust, verify};
 use crate::elf::Elf;
+use crate::elf::compare::same_program;
 use crate::error::{Context, Error, ErrorKind, Result};
 use crate::id::Pid;
 use crate::process::procfs::Proc;
@@ -104,9 +104,14 @@ impl Hints {
         self.files.is_empty() && self.folders.is_empty() && self.symfs.is_empty()
     }
 
+    /// Whether a file that the user named has matched nothing so far.
+    pub fn has_unmatched(&self) -> bool {
+        self.files.iter().any(|file| !file.matched.load(Ordering::Relaxed))
+    }
+
     /// The named files that are builds of the same program as `elf`. They count as matched.
     pub(super) fn copies_of(&self, elf: &Elf) -> Vec<Elf> {
-        let copies = self.files.iter().filter(|file| verify::same_program(&file.elf, elf));
+        let copies = self.files.iter().filter(|file| same_program(&file.elf, elf));
         copies.inspect(|file| file.matched.store(true, Ordering::Relaxed)).map(|file| file.elf.clone()).collect()
     }
 
@@ -126,11 +131,4 @@ impl Hints {
             .detail(format!("candidate: {}", file.elf.identity()))
             .help(help))
     }
-}
-
-pub(super) fn candidates(search: Search<'_>) -> Candidates<'_> {
-    Box::new(search.locator.hints.files.iter().map(move |file| {
-        let trust = if file.path.base() == search.wanted.path.base() { Trust::Path } else { Trust::Named };
-        Candidate::new(&file.flag, Ok(file.elf.blob.clone())).trusted(trust)
-    }))
 }

@@ -1,7 +1,7 @@
 //! The live things near a process that may hold its files.
 
 use crate::process::Process;
-use crate::process::gvisor::{self, Sandbox};
+use crate::process::gvisor::Sandbox;
 use crate::sys::fs::Root;
 use crate::text::Name;
 use std::io;
@@ -48,7 +48,7 @@ impl Surroundings {
     /// A path from maps as the process itself would spell it: without its chroot or the gofer's prefix.
     pub fn own_path(&self, path: &Name) -> Name {
         if self.sandbox.is_some() {
-            return gvisor::guest_path(path);
+            return crate::mapping::guest_path(path);
         }
         let inside =
             self.view.as_ref().and_then(|(_, root)| path.strip_prefix(&**root)).filter(|rest| rest.starts_with(b"/"));

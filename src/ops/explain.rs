@@ -1,16 +1,16 @@
 //! `perfmap-gen explain`: why is this unknown?
 
-use super::capture::runs_code;
-use super::inject::usage::Usage;
 use super::rows::{Row, Rows};
-use super::{Outcome, map, pack, print, print_json};
+use super::{Outcome, print, print_json};
+use crate::env::{Env, Settings};
 use crate::error::Result;
+use crate::evidence::{self, Opened};
 use crate::id::Pid;
+use crate::observe::{self, Observation};
 use crate::process::gvisor::Sandbox;
 use crate::process::select::Selector;
 use crate::reason::Reason;
-use crate::resolve::replay::Replay;
-use crate::resolve::{Observation, Resolver, Settings};
+use crate::recording::Usage;
 use crate::store::perf_map;
 use crate::text::{count, printable};
 use serde::Serialize;
@@ -33,16 +33,14 @@ struct Explained {
     binaries: Vec<Row>,
 }
 
-fn describe(resolver: &Resolver, seen: &Observation) -> Explained {
+fn describe(env: &Env, seen: &Observation) -> Explained {
     let (identity, sandbox) = (&seen.identity, Sandbox::of_sentry(&seen.process));
     let has_jit_map = perf_map::is_foreign(&perf_map::path(identity.id.pid), &seen.process);
-    let mut rows = Rows::of(seen, false);
+    let mut rows = Rows::of(seen, false, env.locator.taken());
     rows.list.retain(|row| !(has_jit_map && row.reason == Some(Reason::Anonymous)));
-    rows.measure(resolver);
-    // Libraries have a name of their own, and a program has none.
-    let is_program = |row: &&Row| {
-        row.placed.as_ref().is_none_or(|placed| placed.binary.elf.as_ref().is_some_and(|elf| elf.soname().is_none()))
-    };
+    rows.measure(env);
+    let is_program =
+        |row: &&Row| row.placed.as_ref().is_none_or(|placed| placed.elf().is_some_and(|elf| elf.is_program()));
     let program = rows.list.iter().find(is_program).filter(|_| identity.sentry.is_some());
     Explained {
         pid: identity.id.pid,
@@ -52,7 +50,7 @@ fn describe(resolver: &Resolver, seen: &Observation) -> Explained {
             (Some(_), ..) => "sentry",
             (_, None, _) => "process",
             (.., Some(_)) => "worker",
-            _ if runs_code(seen) => "stub",
+            _ if seen.runs_code() => "stub",
             _ => "idle stub",
         },
         parent: identity.leader.or(identity.sentry).map(|parent| parent.pid),
@@ -118,8 +116,8 @@ fn table(rows: &[Row], out: &mut String) {
     out.push('\n');
 }
 
-pub(crate) fn process(resolver: &Resolver, selector: &Selector, json: bool) -> Result<Outcome> {
-    let all: Vec<_> = map::observe(resolver, selector)?.iter().map(|seen| describe(resolver, seen)).collect();
+pub(crate) fn process(env: &Env, selector: &Selector, json: bool) -> Result<Outcome> {
+    let all: Vec<_> = observe::selected(env, selector)?.iter().map(|seen| describe(env, seen)).collect();
     let outcome =
         Outcome::complete_if(all.iter().flat_map(|process| &process.binaries).all(|row| row.reason.is_none()));
     if json {
@@ -135,13 +133,13 @@ pub(crate) fn process(resolver: &Resolver, selector: &Selector, json: bool) -> R
 }
 
 pub(crate) fn recording(settings: &Settings, input: &Path, json: bool) -> Result<Outcome> {
-    let (source, session) = pack::Source::open(settings, input)?;
-    let replay = Replay::new(&source.resolver, session);
-    let usage = Usage::of(&source.recording, &replay.session, false)?;
-    let mut rows = Rows::default();
-    usage.add_to(&mut rows, &replay);
-    replay.check_named_files()?;
-    rows.measure(&source.resolver);
+    let (source, session) = Opened::open(settings, input)?;
+    let replay = evidence::replay(&source.env, session);
+    let usage = Usage::of(&source.recording, &replay.session)?;
+    usage.by_mapping().keys().for_each(|&id| _ = replay.verdicts(id));
+    let mut rows = Rows::of_recording(&replay, &usage, crate::stock_perf::taken(&source.env, &replay));
+    evidence::check_named_files(&source.env, &replay)?;
+    rows.measure(&source.env);
     rows.list.sort_by(|a, b| (b.samples, &a.path).cmp(&(a.samples, &b.path)));
     let outcome = Outcome::complete_if(rows.list.iter().all(|row| row.reason.is_none()));
     if json {

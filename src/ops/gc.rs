@@ -1,14 +1,14 @@
 //! `perfmap-gen gc`.
 
 use super::{Outcome, print, print_json};
+use crate::env::Env;
 use crate::error::Result;
 use crate::log;
-use crate::resolve::Resolver;
 use crate::store::gc::{self, Policy};
 use crate::text::{Name, count};
 
-pub(crate) fn run(resolver: &Resolver, policy: Policy, cache: bool, json: bool) -> Result<Outcome> {
-    let pruned = gc::prune(resolver.store()?, cache.then_some(&resolver.locator.cache), policy)?;
+pub(crate) fn run(env: &Env, policy: Policy, cache: bool, json: bool) -> Result<Outcome> {
+    let pruned = gc::prune(env.store()?, cache.then_some(&env.cache), policy)?;
     if json {
         return print_json(&pruned).map(|()| Outcome::Complete);
     }

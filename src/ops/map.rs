@@ -1,24 +1,24 @@
 //! `perfmap-gen --pid`: map files and snapshots of running processes.
 
-use super::capture::{MapContent, MapState, Observer, runs_code};
 use super::rows::{Row, Rows};
-use super::{Outcome, is_same_file, print_json};
+use super::{Outcome, print_json};
 use crate::addr::{ElfAddr, ProcessAddr, Span};
 use crate::blob::Blob;
 use crate::elf::Elf;
+use crate::env::Env;
 use crate::error::{Context, Error, ErrorKind, Result};
 use crate::id::Pid;
 use crate::locate::Surroundings;
 use crate::log;
-use crate::process::gvisor::Sandbox;
-use crate::process::maps::DELETED;
+use crate::observe::{self, Observation};
+use crate::placement::{Placement, distinct};
 use crate::process::select::Selector;
+use crate::proof::Proof;
 use crate::reason::Reason;
-use crate::resolve::{Observation, Placed, Resolver, distinct};
+use crate::stock_perf::map::{MapContent, MapState};
 use crate::store::perf_map::{self, Access};
-use crate::store::snapshot::{Placement, Proof};
-use crate::symbols::{Binary, DebugFiles, map_file};
-use crate::sys::atomic::Output;
+use crate::symbols::{DebugFiles, map_file};
+use crate::sys::atomic::{Output, is_same_file};
 use crate::sys::fs::Root;
 use crate::text::{Name, count};
 use rayon::prelude::*;
@@ -52,48 +52,6 @@ struct Summary {
     perf_pids: Vec<Pid>,
     needs_inject: bool,
     inject_command: String,
-}
-
-pub(super) const KVM: &str = "this sandbox uses gVisor's KVM platform, where guest code has no mappings on the host: only the sentry can be named. Use --platform=systrap to profile the guest";
-
-/// Observes the selected processes. One that the user gave by pid must be there to the end.
-pub(super) fn observe(resolver: &Resolver, selector: &Selector) -> Result<Vec<Observation>> {
-    let (mut observer, mut all, mut first_failure) = (Observer::default(), Vec::new(), None);
-    let given: Vec<_> =
-        selector.pids.iter().map(|&pid| resolver.proc.process(pid).map(|process| process.id)).collect::<Result<_>>()?;
-    for process in selector.list(&resolver.proc, false)? {
-        if Sandbox::of_sentry(&process).is_some_and(|sandbox| sandbox.is_kvm()) {
-            log::warn(KVM);
-        }
-        let seen = observer.observe(resolver, &process);
-        match seen
-            .and_then(|seen| if seen.iter().any(|seen| seen.exited) { Err(process.exited_error()) } else { Ok(seen) })
-        {
-            Ok(seen) => all.extend(seen),
-            Err(error) if given.contains(&process.id) => return Err(error),
-            Err(error) if error.kind == ErrorKind::NoProcess => {}
-            Err(error) => _ = first_failure.get_or_insert(error),
-        }
-    }
-    match first_failure {
-        Some(error) if all.is_empty() => return Err(error),
-        Some(error) => log::setback(&error.detail("it is skipped, with any others like it")),
-        None if all.is_empty() => {
-            return Err(Error::new("no running process is selected")
-                .help("check the selector; `perfmap-gen watch` waits for processes to appear"));
-        }
-        None => {}
-    }
-    // A sentry's own binary is the least likely one to have been meant.
-    let guests_first =
-        all.iter().filter(|seen| seen.identity.sentry.is_some()).chain(&all).flat_map(|seen| &seen.regions);
-    let running = guests_first.filter_map(|region| match &region.outcome {
-        Ok(placed) => placed.identity(),
-        Err(miss) => Some((region.mapping.name.without_suffix(DELETED), miss.mapped()?)),
-    });
-    let subject = given.first().map_or("a selected process".into(), |id| format!("pid {}", id.pid));
-    resolver.locator.hints.check_matched(&subject, &running.collect::<Vec<_>>())?;
-    Ok(all)
 }
 
 /// Gives each `--merge` file to the one address space that has code where the file has names.
@@ -147,68 +105,61 @@ fn merge(all: &mut [Observation], files: &[PathBuf]) -> Result<()> {
             )
         });
         for seen in all.iter_mut().filter(|seen| seen.identity.leader.unwrap_or(seen.identity.id) == owner) {
-            let earlier = seen
-                .jit
-                .as_ref()
-                .and_then(|map| map.map_text.as_ref()?.detach_text().ok()?.read_text().ok())
-                .unwrap_or_default();
-            seen.jit = Some(Binary::from_map(Blob::from_bytes([earlier, text.clone()].concat())));
+            let earlier =
+                seen.jit.as_ref().and_then(|map| map.detach_text().ok()?.read_text().ok()).unwrap_or_default();
+            seen.jit = Some(Blob::from_bytes([earlier, text.clone()].concat()));
         }
     }
     Ok(())
 }
 
-fn save(resolver: &Resolver, all: &[Observation]) -> Result<()> {
-    match resolver.store().and_then(|store| store.writer().map(drop)) {
+fn save(env: &Env, all: &[Observation]) -> Result<()> {
+    match env.store().and_then(|store| store.writer().map(drop)) {
         // A sidecar with a read-only root still has use for the map.
-        Err(error) if !resolver.store_was_given && error.kind != ErrorKind::NoSpace => {
+        Err(error) if !env.store_was_given && error.kind != ErrorKind::NoSpace => {
             log::setback(&error.help("no snapshot is saved; give a writable --store, or --no-save"));
             Ok(())
         }
-        result => result.and_then(|()| all.iter().try_for_each(|seen| resolver.save(seen, false).map(drop))),
+        result => result.and_then(|()| all.iter().try_for_each(|seen| observe::save(env, seen, false).map(drop))),
     }
 }
 
-pub(crate) fn run(resolver: &Resolver, request: &Request) -> Result<Outcome> {
+pub(crate) fn run(env: &Env, request: &Request) -> Result<Outcome> {
     if request.output.is_some() && (request.selector.pids.len() != 1 || request.selector.is_open()) {
         return Err(Error::usage("-o takes the map of one process")
             .help("give one --pid, or leave out -o to write /tmp/perf-PID.map for each"));
     }
-    let mut all = observe(resolver, &request.selector)?;
+    let mut all = observe::selected(env, &request.selector)?;
     merge(&mut all, &request.merge)?;
     let placements = distinct(all.iter().flat_map(Observation::placements));
-    let new: Vec<_> = placements.iter().filter(|placed| resolver.is_new(&placed.binary)).collect();
-    let save = || if request.save { save(resolver, &all) } else { Ok(()) };
+    let new: Vec<_> = placements.iter().filter(|placed| env.is_new(&placed.binary)).collect();
+    let save = || if request.save { save(env, &all) } else { Ok(()) };
     // Copying a large binary takes about as long as reading its symbols.
     if new.is_empty() {
         save()
     } else {
-        rayon::join(save, || new.par_iter().for_each(|placed| _ = resolver.shown(&placed.binary))).0
+        rayon::join(save, || new.par_iter().for_each(|placed| _ = env.shown(&placed.binary))).0
     }?;
 
     let only = request
         .output
         .as_ref()
-        .and_then(|_| resolver.proc.process(*request.selector.pids.first()?).ok())
+        .and_then(|_| env.proc.process(*request.selector.pids.first()?).ok())
         .map(|process| process.id);
     let wanted =
-        |seen: &&Observation| only.map_or_else(|| runs_code(seen) || all.len() == 1, |only| seen.identity.id == only);
+        |seen: &&Observation| only.map_or_else(|| seen.runs_code() || all.len() == 1, |only| seen.identity.id == only);
     let publish = |seen: &Observation| {
         let usual = perf_map::path(seen.identity.id.pid);
         let map = request.output.clone().unwrap_or(usual.clone());
-        let state = MapContent::of(seen).publish(
-            resolver,
-            &map,
-            Some(&seen.process).filter(|_| map == usual),
-            request.access,
-        )?;
+        let state =
+            MapContent::of(seen).publish(env, &map, Some(&seen.process).filter(|_| map == usual), request.access)?;
         let hidden = seen.jit.is_some() && request.merge.is_empty();
-        let binaries = Rows::of(seen, state != MapState::LeftAlone && !hidden).list;
+        let binaries = Rows::of(seen, state != MapState::LeftAlone && !hidden, env.locator.taken()).list;
         Ok(Mapped { pid: seen.identity.id.pid, comm: seen.identity.comm.to_string(), map, state, binaries })
     };
     let keep_tables = || {
         if request.save {
-            resolver.keep_tables(&placements)
+            env.keep_tables(&placements)
         }
     };
     let publish_all = || all.iter().filter(wanted).map(publish).collect::<Result<Vec<_>>>();
@@ -270,7 +221,7 @@ fn tell(summary: &Summary) {
 }
 
 /// The map of one file, loaded with `bias` added to its addresses.
-pub(crate) fn from_file(resolver: &Resolver, path: &Path, bias: u64, output: &Path, access: Access) -> Result<Outcome> {
+pub(crate) fn from_file(env: &Env, path: &Path, bias: u64, output: &Path, access: Access) -> Result<Outcome> {
     if is_same_file(path, output) {
         return Err(Error::usage("the map would replace the binary").help("give -o another name"));
     }
@@ -279,12 +230,13 @@ pub(crate) fn from_file(resolver: &Resolver, path: &Path, bias: u64, output: &Pa
         return Err(Error::new(format!("{}: {}", path.display(), Reason::TooLarge)).help(Reason::TooLarge.advice()));
     }
     let name = Name::of_path(&std::path::absolute(path).unwrap_or(path.into()));
-    let binary = resolver.locator.binary(elf.for_symbols(), &name, &Surroundings::default(), DebugFiles::default());
-    let segments = binary.elf.iter().flat_map(Elf::code).map(|code| {
+    let binary = env.locator.binary(elf.for_symbols(), &name, &Surroundings::default(), DebugFiles::default());
+    let segments = binary.elf().into_iter().flat_map(Elf::code).map(|code| {
         let start = code.addr.0.checked_add(bias).filter(|start| start.checked_add(code.file_size).is_some());
         let start =
             start.ok_or_else(|| Error::usage(format!("--base {bias:#x} puts the code beyond the address space")))?;
-        let placed: Placed = Placement::new(binary.clone(), code.offset, name.clone(), "--binary", Proof::Unverified);
+        let placed: Placement =
+            Placement::new(binary.clone(), code.offset, name.clone(), "--binary", Proof::Unverified);
         Ok((Span::sized(ProcessAddr(start), code.file_size), placed))
     });
     let mut code = segments.collect::<Result<Vec<_>>>()?;
@@ -297,10 +249,14 @@ pub(crate) fn from_file(resolver: &Resolver, path: &Path, bias: u64, output: &Pa
     if elf.fixed && bias != 0 {
         log::warn(format!("{} is linked at a fixed address, where the load bias is 0", path.display()));
     }
-    MapContent(code).publish(resolver, output, None, access)?;
-    let complete = binary.shown.get().is_none_or(|table| !table.entries().is_empty());
+    MapContent(code).publish(env, output, None, access)?;
+    let complete = binary.shown_already().is_none_or(|table| !table.entries().is_empty());
     if !complete {
-        log::warn(format!("{}: no functions found; {}", path.display(), Reason::NoSymbol.advice()));
+        log::warn(format!(
+            "{}: no functions found; {}",
+            path.display(),
+            Reason::NoSymbol.next_step(env.locator.taken())
+        ));
     } else if !Output::is_stream(output) {
         log::info(format!("wrote {}", output.display()));
     }

@@ -1,6 +1,5 @@
-//! The commands.
+//! The commands. None imports another.
 
-mod capture;
 pub(crate) mod explain;
 pub(crate) mod gc;
 pub(crate) mod inject;
@@ -14,9 +13,7 @@ mod rows;
 pub(crate) mod watch;
 
 use crate::error::{Context, Result};
-use crate::sys::atomic::Output;
-use std::io::{self, BufWriter, Write};
-use std::path::Path;
+use crate::sys::atomic::write_output;
 
 /// How a command that did not fail ended.
 pub(crate) enum Outcome {
@@ -32,33 +29,6 @@ pub(crate) enum Outcome {
 impl Outcome {
     fn complete_if(complete: bool) -> Self {
         if complete { Self::Complete } else { Self::Incomplete }
-    }
-}
-
-/// Writes a file whole or not at all; `-` is standard output.
-fn write_output(path: &Path, write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
-    let attempt = || {
-        let mut output = Output::open(path)?;
-        let mut out = BufWriter::with_capacity(256 << 10, output.file());
-        write(&mut out)?;
-        out.flush()?;
-        drop(out);
-        output.finish()
-    };
-    attempt().context(|| cannot_write(path))
-}
-
-/// Whether writing `output` would replace `input`.
-fn is_same_file(input: &Path, output: &Path) -> bool {
-    !Output::is_stream(output)
-        && output.canonicalize().is_ok_and(|output| input.canonicalize().is_ok_and(|input| input == output))
-}
-
-fn cannot_write(path: &Path) -> String {
-    if path == Path::new("-") {
-        "cannot write to standard output".into()
-    } else {
-        format!("cannot write {}", path.display())
     }
 }
 

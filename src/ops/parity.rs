@@ -1,18 +1,18 @@
 //! `perfmap-gen parity`: our name for each sample against stock perf's.
 
-use super::perf::launch;
 use super::{Outcome, print, print_json};
 use crate::addr::{ElfAddr, ProcessAddr};
+use crate::env::Env;
 use crate::error::{Context, Error, Result};
+use crate::evidence::kernel::{Kernel, KernelFlags};
 use crate::id::Pid;
 use crate::perfdata::Mode;
 use crate::perfdata::attr::field::TIME;
-use crate::process::recording::Recording;
-use crate::process::timeline::{Cursor, MapId, Timeline};
-use crate::resolve::Resolver;
-use crate::resolve::kernel::{Kernel, KernelFlags};
-use crate::resolve::replay::Replay;
-use crate::symbols::{Binary, names_at};
+use crate::recording::timeline::{MapId, Timeline};
+use crate::recording::{Cursor, Recording};
+use crate::replay::Replay;
+use crate::stock_perf::launch;
+use crate::symbols::{Binary, demangled, names_at};
 use crate::text::{count, hex, percent, printable, word};
 use rustc_hash::FxHashMap;
 use serde::Serialize;
@@ -51,7 +51,7 @@ type SampleKey = (Pid, u64, u64);
 
 /// perf's name for each sample, as an index into the list of names. An empty name is none.
 fn ask_perf(
-    resolver: &Resolver,
+    env: &Env,
     input: &Path,
     timed: bool,
     kernel: &KernelFlags,
@@ -64,8 +64,8 @@ fn ask_perf(
         arguments.extend(path.iter().flat_map(|path| [flag.into(), path.into()]));
     }
     let mut perf = launch::spawn(
-        resolver,
-        launch::command(resolver, "script", &arguments).stdin(Stdio::null()).stdout(Stdio::piped()),
+        env,
+        launch::command(env, "script", &arguments).stdin(Stdio::null()).stdout(Stdio::piped()),
         None,
     )?;
     let (mut samples, mut names, mut indexes) = (FxHashMap::default(), Vec::new(), FxHashMap::default());
@@ -95,6 +95,7 @@ fn ask_perf(
 }
 
 struct Judge<'a> {
+    demangle: crate::Demangle,
     replay: &'a Replay<'a>,
     kernel: Kernel<'a>,
     symbols: FxHashMap<*const Binary, Vec<(ElfAddr, Vec<u8>)>>,
@@ -107,11 +108,11 @@ impl Judge<'_> {
             let (name, start) = self.kernel.resolve(map, addr).1.ok()?;
             return Some(([name.clone(), name], self.kernel.aliases(start)));
         }
-        let resolution = self.replay.resolve(map?);
-        let (placed, distance) = resolution.at(addr).ok()?;
+        let verdicts = self.replay.verdicts(map?);
+        let (placed, distance) = verdicts.at(addr).ok()?;
         let entry = placed.entry(distance).ok()?;
         let symbols = self.symbols.entry(Arc::as_ptr(&placed.binary)).or_insert_with(|| placed.binary.all_symbols());
-        let names = [self.replay.resolver.name(placed, entry), placed.binary.table().label(entry, &placed.name).into()];
+        let names = [placed.name_of(entry, self.demangle), placed.binary.table().label(entry, &placed.name).into()];
         Some((names, names_at(symbols, entry.span.start)))
     }
 
@@ -136,7 +137,7 @@ impl Judge<'_> {
             (_, Some("")) => Verdict::OnlyOurs,
             (Some((names, _)), Some(theirs)) if names.iter().any(|name| is(name, theirs)) => Verdict::Same,
             (Some((_, aliases)), Some(theirs))
-                if aliases.iter().any(|name| is(name, theirs) || is(&self.replay.resolver.demangled(name), theirs)) =>
+                if aliases.iter().any(|name| is(name, theirs) || is(&demangled(name, self.demangle), theirs)) =>
             {
                 Verdict::Alias
             }
@@ -156,22 +157,21 @@ struct Example {
 }
 
 /// `threshold` is the percentage of samples that may be in conflict or named only by perf.
-pub(crate) fn run(
-    resolver: &Resolver,
-    input: &Path,
-    threshold: f64,
-    kernel: &KernelFlags,
-    json: bool,
-) -> Result<Outcome> {
+pub(crate) fn run(env: &Env, input: &Path, threshold: f64, kernel: &KernelFlags, json: bool) -> Result<Outcome> {
     if crate::sys::atomic::Output::is_stream(input) {
         return Err(Error::usage("parity reads the recording twice, so it needs a file")
             .help("save the stream, and give its name to -i"));
     }
     let (recording, session) = Recording::open(input)?;
-    let replay = Replay::new(resolver, session);
+    let replay = crate::evidence::replay(env, session);
     let timed = replay.session.facts.events.list.iter().all(|event| event.has(TIME));
-    let mut judge = Judge { replay: &replay, kernel: Kernel::new(&replay, kernel)?, symbols: FxHashMap::default() };
-    let (theirs, names) = ask_perf(resolver, input, timed, kernel)?;
+    let mut judge = Judge {
+        demangle: env.demangle,
+        replay: &replay,
+        kernel: Kernel::new(env, &replay, kernel)?,
+        symbols: FxHashMap::default(),
+    };
+    let (theirs, names) = ask_perf(env, input, timed, kernel)?;
     let (mut cursor, mut cases) = (Cursor::new(replay.timeline()), FxHashMap::<_, u64>::default());
     recording.for_each_sample(&replay.session, "comparing", |sample| {
         let image = Timeline::space(sample.mode, cursor.image(sample.pid, sample.time));

@@ -1,16 +1,16 @@
 //! `perfmap-gen report`.
 
-use super::pack::Source;
-use super::{Outcome, is_same_file, write_output};
+use super::Outcome;
+use crate::env::Settings;
 use crate::error::{Error, Result};
+use crate::evidence::kernel::{Kernel, KernelFlags};
+use crate::evidence::{self, Opened};
 use crate::id::Pid;
 use crate::log;
 use crate::output::{Format, Key, View};
 use crate::profile::build::{self, Depth};
 use crate::profile::{Context, Location, Profile};
-use crate::resolve::Settings;
-use crate::resolve::kernel::{Kernel, KernelFlags};
-use crate::resolve::replay::Replay;
+use crate::sys::atomic::{is_same_file, write_output};
 use crate::text::{percent, printable};
 use std::path::PathBuf;
 
@@ -75,8 +75,8 @@ pub(crate) fn run(settings: &Settings, request: Request) -> Result<Outcome> {
     if is_same_file(&input, &output) {
         return Err(Error::usage("the report would replace the recording").help("give -o another name"));
     }
-    let (source, session) = Source::open(settings, &input)?;
-    let replay = Replay::new(&source.resolver, session);
+    let (source, session) = Opened::open(settings, &input)?;
+    let replay = evidence::replay(&source.env, session);
     if request.lines && !sort.contains(&Key::Srcline) {
         sort.push(Key::Srcline);
     }
@@ -84,15 +84,18 @@ pub(crate) fn run(settings: &Settings, request: Request) -> Result<Outcome> {
         callers: request.children || format != Format::Table,
         inlined: request.inlined,
         lines: sort.contains(&Key::Srcline),
+        demangle: settings.demangle,
     };
-    let mut profile = build::build(&source.recording, &replay, &Kernel::new(&replay, &request.kernel)?, depth)?;
-    replay.check_named_files()?;
+    let mut profile =
+        build::build(&source.recording, &replay, &Kernel::new(&source.env, &replay, &request.kernel)?, depth)?;
+    evidence::check_named_files(&source.env, &replay)?;
     profile.retain(|context, leaf| request.filter.keeps(context, leaf));
     let view = View {
         events: events(&profile, request.event.as_deref())?,
         sort,
         children: request.children && (profile.has_callers || request.inlined),
         limit: request.limit.unwrap_or(if format == Format::Tree { 0.5 } else { 0.0 }),
+        taken: crate::stock_perf::taken(&source.env, &replay),
         title: printable(source.recording.name.as_bytes()).into(),
     };
     write_output(&output, |out| format.write(&profile, &view, out))?;

@@ -1,10 +1,16 @@
 //! One row for each binary: what `explain` prints, and what other commands end with.
 
 use crate::elf::write::FLAT_SIZE;
-use crate::process::maps::{Backing, DELETED};
-use crate::reason::{Attempt, Miss, Reason};
-use crate::resolve::{Observation, Placed, Resolver};
-use crate::store::snapshot::Proof;
+use crate::env::Env;
+use crate::history::Region;
+use crate::mapping::{VDSO, display_name};
+use crate::observe::Observation;
+use crate::placement::Placement;
+use crate::proof::{Proof, Voucher};
+use crate::reason::{Attempt, Miss, Reason, Taken};
+use crate::recording::Usage;
+use crate::replay::Replay;
+use crate::stock_perf::unaided::{self, PerfVisibility};
 use crate::symbols::Source;
 use crate::text::{Name, percent};
 use serde::Serialize;
@@ -15,6 +21,7 @@ pub(super) struct Row {
     pub path: String,
     pub found_in: Option<String>,
     pub verified_by: Option<Proof>,
+    pub vouched_by: Option<Voucher>,
     pub build_id: Option<String>,
     /// Whether stock perf reads the right file by itself.
     pub perf_sees: bool,
@@ -26,7 +33,7 @@ pub(super) struct Row {
     pub tried: Vec<Attempt>,
     pub next_step: Option<&'static str>,
     #[serde(skip)]
-    pub placed: Option<Placed>,
+    pub placed: Option<Placement>,
 }
 
 #[derive(Serialize)]
@@ -39,20 +46,16 @@ pub(super) struct Coverage {
     pub named_percent: f64,
 }
 
-/// What to call memory that has no binary.
-pub(super) fn display_name(name: &Name) -> String {
-    if name.is_empty() { "//anon".into() } else { name.without_suffix(DELETED).to_string() }
-}
-
 #[derive(Default)]
 pub(super) struct Rows {
     pub list: Vec<Row>,
+    taken: Taken,
     index: rustc_hash::FxHashMap<(String, Result<String, Reason>), usize>,
 }
 
 impl Rows {
     /// The row for this outcome of a mapping called `name`, made if it is new.
-    pub fn entry(&mut self, name: &Name, outcome: &Result<Placed, Miss>, perf_sees: bool) -> &mut Row {
+    fn entry(&mut self, name: &Name, outcome: &Result<Placement, Miss>, perf_sees: bool) -> &mut Row {
         let (placed, miss) = (outcome.as_ref().ok(), outcome.as_ref().err());
         let path = placed.map_or_else(|| display_name(name), |placed| placed.name.to_string());
         let identity =
@@ -61,15 +64,16 @@ impl Rows {
         if index == self.list.len() {
             self.list.push(Row {
                 path,
-                found_in: placed.map(|placed| placed.place.clone()),
+                found_in: placed.map(|placed| placed.found_in.clone()),
                 verified_by: placed.map(|placed| placed.proof),
-                build_id: placed.and_then(|placed| Some(placed.binary.elf.as_ref()?.build_id?.to_string())),
+                vouched_by: placed.map(|placed| placed.proof.voucher()),
+                build_id: placed.and_then(|placed| Some(placed.elf()?.build_id?.to_string())),
                 perf_sees,
                 symbols: None,
                 samples: None,
                 reason: miss.map(|miss| miss.reason),
                 tried: miss.map(|miss| miss.tried.clone()).unwrap_or_default(),
-                next_step: miss.map(|miss| miss.reason.advice()),
+                next_step: miss.map(|miss| miss.reason.next_step(self.taken)),
                 placed: placed.cloned(),
             });
         }
@@ -78,32 +82,46 @@ impl Rows {
     }
 
     /// `has_map` is whether perf will read our map for the process.
-    pub fn of(seen: &Observation, has_map: bool) -> Self {
-        let mut rows = Self::default();
-        for region in &seen.regions {
-            let start = region.mapping.span.start;
-            let in_jit_map = seen.jit.as_ref().map(|map| Placed::in_jit_map(map, start, seen.identity.id.pid));
-            let outcome = region
-                .outcome
-                .clone()
-                .or_else(|miss| in_jit_map.filter(|_| miss.reason == Reason::Anonymous).ok_or(miss));
-            let by_map = |placed: &Placed| {
-                region.mapping.backing() == Backing::Anonymous && (has_map || placed.binary.map_text.is_some())
-            };
-            rows.entry(
-                &region.mapping.name,
-                &outcome,
-                outcome.as_ref().is_ok_and(|placed| placed.in_root || by_map(placed)),
-            );
+    pub fn of(seen: &Observation, has_map: bool, taken: Taken) -> Self {
+        let (mut rows, jit) = (Self { taken, ..Self::default() }, seen.jit_names());
+        for Region { mapping, outcome } in &seen.regions {
+            let in_jit_map =
+                jit.as_ref().map(|map| Placement::in_jit_map(map, mapping.span.start, seen.identity.id.pid));
+            let in_jit_map =
+                in_jit_map.filter(|_| outcome.as_ref().is_err_and(|miss| miss.reason == Reason::Anonymous));
+            let has_map = has_map || in_jit_map.is_some();
+            let region = Region { mapping: mapping.clone(), outcome: in_jit_map.map_or_else(|| outcome.clone(), Ok) };
+            rows.entry(&mapping.name, &region.outcome, unaided::sees_live(&region, has_map));
+        }
+        rows
+    }
+
+    /// One for each binary that has samples.
+    pub fn of_recording(replay: &Replay<'_>, usage: &Usage, taken: Taken) -> Self {
+        let mut rows = Self { taken, ..Self::default() };
+        for (id, hits) in usage.by_mapping() {
+            let (name, sees) =
+                (&replay.timeline().map(id).record.name, unaided::visibility(replay, id) == PerfVisibility::Sees);
+            for verdict in &replay.verdicts(id).0 {
+                let samples: u64 =
+                    hits.iter().filter(|(addr, _)| verdict.span.contains(*addr)).map(|(_, samples)| samples).sum();
+                if samples > 0 {
+                    *rows.entry(name, &verdict.outcome, sees && verdict.outcome.is_ok()).samples.get_or_insert(0) +=
+                        samples;
+                }
+            }
+        }
+        if usage.unmapped > 0 {
+            rows.entry(&Name::new("[unknown]"), &Err(Reason::NotMapped.into()), false).samples = Some(usage.unmapped);
         }
         rows
     }
 
     /// Fills in what takes reading the symbols.
-    pub fn measure(&mut self, resolver: &Resolver) {
+    pub fn measure(&mut self, env: &Env) {
         for row in &mut self.list {
             let Some(binary) = row.placed.as_ref().map(|placed| &placed.binary) else { continue };
-            let table = resolver.shown(binary);
+            let table = env.shown(binary);
             let bytes = |keep: fn(Source) -> bool| {
                 table
                     .entries()
@@ -113,17 +131,12 @@ impl Rows {
                     .fold(0, u64::saturating_add)
             };
             let (covered, named) = (bytes(|_| true), bytes(|source| source != Source::EhFrame));
-            let text = binary
-                .elf
-                .as_ref()
-                .map(|elf| elf.text_size())
-                .filter(|&size| size != FLAT_SIZE)
-                .unwrap_or(0)
-                .max(covered);
+            let text =
+                binary.elf().map(|elf| elf.text_size()).filter(|&size| size != FLAT_SIZE).unwrap_or(0).max(covered);
             let sources: BTreeSet<_> = table.entries().iter().map(|entry| entry.source).collect();
             let (covered_percent, named_percent) = (percent(covered, text), percent(named, text));
-            if named_percent < 50.0 && row.path != crate::resolve::VDSO {
-                row.next_step = Some(Reason::NoSymbol.advice());
+            if named_percent < 50.0 && row.path != VDSO {
+                row.next_step = Some(Reason::NoSymbol.next_step(self.taken));
             }
             row.symbols = Some(Coverage {
                 functions: table.entries().len(),
@@ -139,26 +152,19 @@ impl Row {
     /// Whether stock perf lacks names that we have: it cannot reach the file, or cannot read the
     /// only source of them.
     pub fn needs_inject(&self) -> bool {
-        let unreadable = |placed: &Placed| {
-            let beyond_perf = |elf: &crate::elf::Elf| {
-                elf.section(".go.buildinfo").or(elf.section(".gnu_debugdata")).is_some() || elf.has_dwarf()
-            };
-            !placed.binary.perf_has_symtab()
-                && (!placed.binary.debug().files.is_empty() || placed.binary.elf.as_ref().is_some_and(beyond_perf))
-        };
-        !self.is_label() && self.placed.as_ref().is_some_and(|placed| !self.perf_sees || unreadable(placed))
+        !self.is_label() && self.placed.as_ref().is_some_and(|placed| !self.perf_sees || unaided::knows_less(placed))
     }
 
     /// Whether it stands for gVisor's own glue, and not for a binary.
     pub fn is_label(&self) -> bool {
-        self.placed.as_ref().is_some_and(|placed| placed.binary.blobs().next().is_none())
+        self.placed.as_ref().is_some_and(|placed| placed.name.starts_with(b"/[gvisor "))
     }
 
     /// One line on where the binary was found, or why it was not.
     pub fn summary(&self) -> String {
         match (&self.found_in, self.verified_by, self.reason) {
             (Some(place), Some(proof), _) => format!("{}: found in {place}, verified by {}", self.path, proof.name()),
-            (.., Some(reason)) => format!("{}: {reason}; {}", self.path, reason.advice()),
+            (.., Some(reason)) => format!("{}: {reason}; {}", self.path, self.next_step.unwrap_or_default()),
             _ => self.path.clone(),
         }
     }

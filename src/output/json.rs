@@ -19,7 +19,7 @@ fn event(profile: &Profile, view: &View, index: usize) -> Value {
         fields
     });
     let unknown = profile.unknown(index).into_iter().map(|(reason, library, weight)| {
-        json!({ "library": library, "reason": reason, "next_step": reason.advice(), "samples": weight.samples, "percent": share(weight) })
+        json!({ "library": library, "reason": reason, "next_step": reason.next_step(view.taken), "samples": weight.samples, "percent": share(weight) })
     });
     let stacks = profile.stacks(index).map(|stack| {
         let (context, Weight { period, samples }) = (stack.context, stack.weight);

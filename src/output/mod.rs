@@ -38,6 +38,7 @@ pub(crate) struct View {
     /// Rows and branches below this percentage are left out.
     pub limit: f64,
     pub title: String,
+    pub taken: crate::reason::Taken,
 }
 
 impl Format {

@@ -1,7 +1,7 @@
 //! pprof's gzipped protobuf. The field numbers are those of its `profile.proto`.
 
 use super::View;
-use crate::profile::Profile;
+use crate::profile::{FxIndexSet, Profile};
 use prost::Message;
 use rustc_hash::FxHashMap;
 use std::io::{self, Write};
@@ -97,13 +97,9 @@ struct Function {
 }
 
 pub(super) fn write(profile: &Profile, view: &View, out: &mut dyn Write) -> io::Result<()> {
-    let (mut strings, mut indexes) = (Vec::new(), FxHashMap::<String, i64>::default());
-    let mut string = |text: &str| {
-        indexes.get(text).copied().unwrap_or_else(|| {
-            strings.push(text.to_owned());
-            *indexes.entry(text.into()).or_insert(strings.len() as i64 - 1)
-        })
-    };
+    let mut strings = FxIndexSet::<String>::default();
+    let mut string =
+        |text: &str| strings.get_index_of(text).unwrap_or_else(|| strings.insert_full(text.into()).0) as i64;
     string("");
     let mut pprof = Pprof { time_nanos: profile.started, duration_nanos: profile.duration, ..Pprof::default() };
     let mut libraries = FxHashMap::default();
@@ -149,6 +145,6 @@ pub(super) fn write(profile: &Profile, view: &View, out: &mut dyn Write) -> io::
         }
     }
     let mut packed = flate2::write::GzEncoder::new(out, flate2::Compression::fast());
-    packed.write_all(&Pprof { strings, ..pprof }.encode_to_vec())?;
+    packed.write_all(&Pprof { strings: strings.into_iter().collect(), ..pprof }.encode_to_vec())?;
     packed.finish().map(drop)
 }

@@ -1,7 +1,7 @@
 //! Stacks, added up into rows.
 
 use super::View;
-use crate::profile::{Context, Location, Profile, Weight};
+use crate::profile::{Context, FxIndexSet, Location, Profile, Weight};
 use rustc_hash::FxHashMap;
 
 /// What rows are told apart by.
@@ -57,12 +57,8 @@ pub(super) struct Row<'a> {
 
 /// For each item, a number that it shares with those that have the same cells.
 fn classes<T>(items: &[T], cells: impl Fn(&T) -> Vec<String>) -> Vec<u32> {
-    let mut numbers = FxHashMap::default();
-    let number = |item| {
-        let next = numbers.len() as u32;
-        *numbers.entry(cells(item)).or_insert(next)
-    };
-    items.iter().map(number).collect()
+    let mut distinct = FxIndexSet::default();
+    items.iter().map(|item| distinct.insert_full(cells(item)).0 as u32).collect()
 }
 
 /// The heaviest first.

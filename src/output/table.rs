@@ -11,12 +11,23 @@ pub(super) fn heading(profile: &Profile, event: usize, out: &mut dyn Write) -> i
 }
 
 /// What share has no name, and why.
-pub(super) fn footer(profile: &Profile, event: usize, out: &mut dyn Write) -> io::Result<()> {
+pub(super) fn footer(profile: &Profile, view: &View, event: usize, out: &mut dyn Write) -> io::Result<()> {
     let (unknown, whole) = (profile.unknown(event), profile.events[event].weight.period);
     let sum = unknown.iter().map(|(.., weight)| weight.period).fold(0, u64::saturating_add);
     writeln!(out, "#\n# {:.2}% unknown", percent(sum, whole))?;
     for (reason, library, weight) in unknown.iter().take(10) {
-        writeln!(out, "# {:6.2}%  {library}: {reason}; {}", percent(weight.period, whole), reason.advice())?;
+        writeln!(
+            out,
+            "# {:6.2}%  {library}: {reason}; {}",
+            percent(weight.period, whole),
+            reason.next_step(view.taken)
+        )?;
+    }
+    let nameless = profile.stacks(event).filter(|stack| profile.location(stack.frames[0]).is_nameless);
+    let share = percent(nameless.map(|stack| stack.weight.period).fold(0, u64::saturating_add), whole);
+    if share >= 0.5 {
+        let step = crate::Reason::NoSymbol.next_step(view.taken);
+        writeln!(out, "# {share:.2}% is in functions that have bounds but no name; {step}")?;
     }
     Ok(())
 }
@@ -49,7 +60,7 @@ pub(super) fn write(profile: &Profile, view: &View, out: &mut dyn Write) -> io::
         }
         heading(profile, event, out)?;
         out.write_all(columns(&[head].into_iter().chain(lines).collect::<Vec<_>>(), numbers.len()).as_bytes())?;
-        footer(profile, event, out)?;
+        footer(profile, view, event, out)?;
     }
     Ok(())
 }

@@ -58,7 +58,7 @@ pub(super) fn write(profile: &Profile, view: &View, out: &mut dyn Write) -> io::
             children.sort_by_key(|&child| (nodes[child].total, std::cmp::Reverse(nodes[child].label)));
             pending.extend(children.into_iter().map(|child| (child, depth + 1)));
         }
-        table::footer(profile, event, out)?;
+        table::footer(profile, view, event, out)?;
     }
     Ok(())
 }

@@ -129,6 +129,11 @@ impl Events {
         self.list.iter().any(|event| event.has(CALLCHAIN | BRANCH_STACK | STACK_USER))
     }
 
+    /// Whether they hold addresses outside their call chains.
+    pub fn hide_addresses(&self) -> bool {
+        self.list.iter().any(|event| event.has(BRANCH_STACK | STACK_USER))
+    }
+
     /// Whether samples hold a copy of the stack, to be unwound later.
     pub fn copy_stacks(&self) -> bool {
         self.list.iter().any(|event| event.has(STACK_USER))

@@ -57,7 +57,7 @@ impl Facts {
     pub fn add_feature(&mut self, feature: usize, bytes: &[u8]) {
         let mut fields = Fields(bytes);
         match feature {
-            BUILD_IDS => Raw::split(bytes).for_each(|entry| _ = self.add_build_id(entry)),
+            BUILD_IDS => _ = self.add_build_ids(bytes),
             HOSTNAME => self.hostname = string(&mut fields),
             OS_RELEASE => self.os_release = string(&mut fields),
             ARCH => self.arch = string(&mut fields),
@@ -81,6 +81,16 @@ impl Facts {
             _ => {}
         }
         Some(())
+    }
+
+    fn add_build_ids(&mut self, mut table: &[u8]) -> Option<()> {
+        loop {
+            let entry = Raw::split(table).next()?;
+            self.add_build_id(entry);
+            table = &table[entry.0.len()..];
+            // Early perf 6.12 wrote zeros after each entry, which its size leaves out.
+            table = table.strip_prefix(&[0; 36]).unwrap_or(table);
+        }
     }
 
     fn add_build_id(&mut self, entry: Raw<'_>) -> Option<()> {

@@ -3,6 +3,7 @@
 use super::{Mode, Raw, kind, padded, pair, put_record, words};
 use crate::addr::{Address, FileOffset, ProcessAddr, Span};
 use crate::id::{BuildId, Inode, Pid};
+use crate::mapping::{Backing, Mapping};
 use crate::text::{Name, until_nul};
 
 const MMAP_DATA: u16 = 1 << 13;
@@ -54,6 +55,25 @@ impl Mmap {
         let (misc, file) = (if mode == Mode::Kernel { 1 } else { 2 }, FileId::Unknown);
         let (protection, flags) = (READ_AND_EXECUTE, PRIVATE);
         Self { pid, tid: pid, span, offset, file, name, misc, protection, flags, tail: trailer.into() }
+    }
+
+    /// The record that perf would make up for a line of maps.
+    pub fn of_mapping(mapping: &Mapping, pid: Pid, trailer: &[u8]) -> Self {
+        let name = if mapping.name.is_empty() { Name::new("//anon") } else { mapping.name.clone() };
+        let mut record = Self::new(pid, Mode::User, mapping.span, mapping.offset, name, trailer);
+        if mapping.inode.number != 0 {
+            record.file = FileId::Inode { inode: mapping.inode, generation: 0 };
+        }
+        if mapping.executable { record } else { record.into_data() }
+    }
+
+    /// Whether `perf inject --jit` made it, for one of the files that it writes.
+    pub fn is_from_jitdump(&self) -> bool {
+        self.name.ends_with(b".so") && self.name.base().starts_with(b"jitted-")
+    }
+
+    pub fn backing(&self) -> Backing {
+        Backing::of(&self.name)
     }
 
     fn parse(record: Raw<'_>) -> Option<Self> {

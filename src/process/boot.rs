@@ -1,22 +1,10 @@
-//! One boot of one kernel.
+//! The running kernel's boot.
 
 use super::procfs::Proc;
 use crate::addr::ProcessAddr;
-use crate::id::BuildId;
+use crate::id::Boot;
 use crate::symbols::kallsyms;
-use serde::{Deserialize, Serialize};
 use std::io::{BufRead, BufReader};
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Boot {
-    pub id: String,
-    /// Nanoseconds since the epoch.
-    pub booted: i64,
-    pub os_release: String,
-    pub kernel_build_id: Option<BuildId>,
-    /// Where KASLR put the kernel, if we may know.
-    pub kernel_text: Option<ProcessAddr>,
-}
 
 pub(crate) fn hostname() -> String {
     rustix::system::uname().nodename().to_string_lossy().into_owned()
@@ -30,21 +18,17 @@ pub(crate) fn id(proc: &Proc) -> String {
     if id.is_empty() { format!("{:032x}", crate::sys::clock::booted() / (10 * crate::sys::clock::SECOND)) } else { id }
 }
 
-impl Boot {
-    pub fn current(proc: &Proc) -> Self {
-        // `_text` is near the top, and reading all of the list takes a tenth of a second.
-        let head = proc.file("kallsyms").into_iter().flat_map(|file| BufReader::with_capacity(2048, file).split(b'\n'));
-        let text = head.map_while(Result::ok).take(4096).find_map(|line| {
-            kallsyms::parse_line(&line)
-                .filter(|symbol| symbol.name == b"_text")
-                .map(|symbol| ProcessAddr(symbol.addr.0))
-        });
-        Self {
-            id: id(proc),
-            booted: crate::sys::clock::booted(),
-            os_release: rustix::system::uname().release().to_string_lossy().into_owned(),
-            kernel_build_id: crate::elf::build_id_in_notes(&std::fs::read("/sys/kernel/notes").unwrap_or_default()),
-            kernel_text: text.filter(|text| text.0 != 0),
-        }
+pub(crate) fn current(proc: &Proc) -> Boot {
+    // `_text` is near the top, and reading all of the list takes a tenth of a second.
+    let head = proc.file("kallsyms").into_iter().flat_map(|file| BufReader::with_capacity(2048, file).split(b'\n'));
+    let text = head.map_while(Result::ok).take(4096).find_map(|line| {
+        kallsyms::parse_line(&line).filter(|symbol| symbol.name == b"_text").map(|symbol| ProcessAddr(symbol.addr.0))
+    });
+    Boot {
+        id: id(proc),
+        booted: crate::sys::clock::booted(),
+        os_release: rustix::system::uname().release().to_string_lossy().into_owned(),
+        kernel_build_id: crate::elf::build_id_in_notes(&std::fs::read("/sys/kernel/notes").unwrap_or_default()),
+        kernel_text: text.filter(|text| text.0 != 0),
     }
 }

@@ -90,7 +90,7 @@ pub(crate) fn cgroups(process: &Process) -> Vec<String> {
 /// The ID of the container that a process is in, if its cgroups give it away or it was selected by that.
 pub(crate) fn id_of(process: &Process) -> Option<String> {
     cgroups(process).iter().find_map(|path| id_in(path)).or_else(|| {
-        let selected = crate::lock(&process.proc.containers);
+        let selected = crate::sync::lock(&process.proc.containers);
         let namespace = selected.first().and_then(|_| process.link("ns/mnt"))?;
         selected.iter().find(|(own, _)| *own == namespace).map(|(_, id)| id.clone())
     })

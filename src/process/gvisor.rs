@@ -1,18 +1,11 @@
 //! The host processes that make up a gVisor sandbox. docs/gvisor.md describes them.
 
 use super::Process;
-use super::maps::Backing;
 use super::procfs::Numbering;
-use crate::addr::{ProcessAddr, Span};
 use crate::sys::clock::{self, SECOND};
 use crate::sys::query;
 use crate::text::Name;
 use std::path::Path;
-
-/// Where the gofer keeps the container's root.
-const GOFER_ROOT: &str = "/root";
-/// Where systrap puts the code that patched system calls jump to.
-const TRAP_TABLE: Span<ProcessAddr> = Span { start: ProcessAddr(0x6_0000), end: ProcessAddr(0x7_0000) };
 
 #[derive(Clone)]
 pub(crate) struct Sandbox {
@@ -102,21 +95,4 @@ fn flag(arguments: &[Name], name: &str) -> Option<Name> {
             _ => None,
         }
     })
-}
-
-/// A path as a stub or the sentry shows it, as the guest knows it.
-pub(crate) fn guest_path(path: &Name) -> Name {
-    path.strip_prefix(GOFER_ROOT.as_bytes())
-        .filter(|rest| rest.starts_with(b"/"))
-        .map_or_else(|| path.clone(), Name::new)
-}
-
-/// What gVisor's own code in a stub is, if this is some.
-pub(crate) fn label(backing: Backing, start: ProcessAddr) -> Option<&'static str> {
-    match backing {
-        // All of the guest's memory comes from a file, so this is not the guest's.
-        Backing::Anonymous => Some("[gvisor stub]"),
-        Backing::Pool if TRAP_TABLE.contains(start) => Some("[gvisor syscall trampoline]"),
-        _ => None,
-    }
 }

@@ -1,25 +1,21 @@
-//! Processes and their address spaces: live, in a sandbox, or replayed from a recording.
+//! Live processes, containers and sandboxes.
 
 pub(crate) mod boot;
 pub(crate) mod container;
 pub(crate) mod events;
 pub(crate) mod gvisor;
-pub(crate) mod maps;
 pub(crate) mod procfs;
-pub(crate) mod recording;
 pub(crate) mod select;
-pub(crate) mod spots;
-pub(crate) mod timeline;
 
 use crate::addr::{ProcessAddr, Span};
 use crate::blob::{self, Blob};
 use crate::error::{Context, Error, ErrorKind, Result};
 use crate::id::{BuildId, Pid, ProcessId};
 use crate::limits;
+use crate::mapping::{self, Mapping};
 use crate::sys::fs::{self, Root};
 use crate::sys::{clock, deadline, query};
 use crate::text::Name;
-use maps::Mapping;
 use procfs::{Proc, Slot, numbered, numbers};
 use std::io;
 use std::os::fd::OwnedFd;
@@ -123,7 +119,7 @@ impl Process {
 
     pub fn mappings(&self) -> Result<Vec<Mapping>> {
         match self.read("maps") {
-            Ok(text) if !text.is_empty() => Ok(maps::parse(&text)),
+            Ok(text) if !text.is_empty() => Ok(mapping::parse(&text)),
             Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
                 let denied = Err(error).context(|| format!("cannot read the mappings of pid {}", self.id.pid));
                 denied.map_err(|error| {

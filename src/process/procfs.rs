@@ -136,7 +136,7 @@ impl Proc {
     /// A dearer number, which changes only with the executable mappings.
     pub fn code_fingerprint(&self, slot: Slot) -> Option<Digest> {
         let maps = self.read(&format!("{}/maps", slot.0)).ok().filter(|maps| !maps.is_empty())?;
-        let code = super::maps::parse(&maps).into_iter().filter(|mapping| mapping.executable);
+        let code = crate::mapping::parse(&maps).into_iter().filter(|mapping| mapping.executable);
         Some(Digest::of(&code.flat_map(|mapping| mapping.line()).collect::<Vec<_>>()))
     }
 }

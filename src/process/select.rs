@@ -133,7 +133,7 @@ impl Selector {
         let namespaces = live.iter().filter_map(|(id, root)| {
             Some((own_view(root).filter(|(own, _)| Some(own) != ours.as_ref())?.0, id.clone()))
         });
-        *crate::lock(&proc.containers) = namespaces.collect();
+        *crate::sync::lock(&proc.containers) = namespaces.collect();
         live
     }
 

@@ -1,19 +1,19 @@
 //! From a recording to a profile.
 
 use super::unwind::Unwinder;
-use super::{Context, EventTotal, Location, LocationId, Profile, Weight, stacks};
+use super::{Context, EventTotal, FxIndexSet, Location, LocationId, Profile, Weight, stacks};
 use crate::addr::{Address, ProcessAddr};
 use crate::error::Result;
+use crate::evidence::kernel::Kernel;
 use crate::id::Pid;
+use crate::mapping::display_name;
 use crate::perfdata::Mode;
 use crate::perfdata::sample::Sample;
-use crate::process::maps::DELETED;
-use crate::process::recording::Recording;
-use crate::process::spots::{Spot, Tally};
-use crate::process::timeline::{Cursor, ImageId, LATEST, MapId, Timeline};
 use crate::reason::Reason;
-use crate::resolve::kernel::Kernel;
-use crate::resolve::replay::Replay;
+use crate::recording::spots::{Spot, Tally};
+use crate::recording::timeline::{ImageId, LATEST, MapId, Timeline};
+use crate::recording::{Cursor, Recording};
+use crate::replay::Replay;
 use crate::symbols::{Binary, Frame};
 use crate::text::Name;
 use rustc_hash::FxHashMap;
@@ -27,24 +27,11 @@ pub(crate) struct Depth {
     pub callers: bool,
     pub inlined: bool,
     pub lines: bool,
+    pub demangle: crate::Demangle,
 }
 
-struct Interner<T> {
-    list: Vec<T>,
-    index: FxHashMap<T, u32>,
-}
-
-impl<T: Clone + Eq + Hash> Interner<T> {
-    fn new() -> Self {
-        Self { list: Vec::new(), index: FxHashMap::default() }
-    }
-
-    fn add(&mut self, value: T) -> u32 {
-        *self.index.entry(value).or_insert_with_key(|value| {
-            self.list.push(value.clone());
-            self.list.len() as u32 - 1
-        })
-    }
+fn intern<T: Eq + Hash>(set: &mut FxIndexSet<T>, value: T) -> u32 {
+    set.insert_full(value).0 as u32
 }
 
 /// Stands for "no mapping" where a sample's mode would be lost in an `Option`.
@@ -59,8 +46,8 @@ struct Builder<'a> {
     depth: Depth,
     cursor: Cursor<'a>,
     unwinder: Unwinder<'a>,
-    locations: Interner<Location>,
-    contexts: Interner<Context>,
+    locations: FxIndexSet<Location>,
+    contexts: FxIndexSet<Context>,
     /// Each address is resolved once; its locations are a range of `resolved`.
     addresses: FxHashMap<(MapId, ProcessAddr), (u32, u32)>,
     resolved: Vec<LocationId>,
@@ -91,23 +78,30 @@ impl Builder<'_> {
         let (comm, during) = timeline.comm(spot.tid, time);
         let fallback = || if spot.tid == 0 { "swapper".into() } else { format!(":{}", spot.tid as i32) };
         let comm = comm.or(timeline.comm(spot.pid, time).0).map_or_else(fallback, Name::to_string);
-        let context = self.contexts.add(Context {
-            event: spot.event as usize,
-            pid: spot.pid,
-            comm,
-            container: image.and_then(|image| self.replay.container(image)),
-        });
+        let context = intern(
+            &mut self.contexts,
+            Context {
+                event: spot.event as usize,
+                pid: spot.pid,
+                comm,
+                container: image.and_then(|image| self.replay.container(image)),
+            },
+        );
         self.threads.insert(key, (during, context));
         context
     }
 
     fn unknown(&mut self, library: String, in_kernel: bool, reason: Reason) -> LocationId {
-        self.locations.add(Location {
-            frame: Frame::named("[unknown]".into()),
-            library,
-            in_kernel,
-            unknown: Some(reason),
-        })
+        intern(
+            &mut self.locations,
+            Location {
+                frame: Frame::named("[unknown]".into()),
+                library,
+                in_kernel,
+                unknown: Some(reason),
+                is_nameless: false,
+            },
+        )
     }
 
     #[cold]
@@ -116,53 +110,54 @@ impl Builder<'_> {
             (Mode::Kernel, _) => {
                 let (library, function) = self.kernel.resolve(map, addr);
                 return vec![match function {
-                    Ok((name, _)) => self.locations.add(Location {
-                        frame: Frame::named(name),
-                        library: library.to_string(),
-                        in_kernel: true,
-                        unknown: None,
-                    }),
+                    Ok((name, _)) => intern(
+                        &mut self.locations,
+                        Location {
+                            frame: Frame::named(name),
+                            library: library.to_string(),
+                            in_kernel: true,
+                            unknown: None,
+                            is_nameless: false,
+                        },
+                    ),
                     Err(reason) => self.unknown(library.to_string(), true, reason),
                 }];
             }
             (Mode::User, Some(map)) => map,
             _ => return vec![self.unknown("[unknown]".into(), false, Reason::NotMapped)],
         };
-        let (resolver, resolution) = (self.replay.resolver, self.replay.resolve(map));
-        let (placed, distance) = match resolution.at(addr) {
+        let (style, verdicts) = (self.depth.demangle, self.replay.verdicts(map));
+        let (placed, distance) = match verdicts.at(addr) {
             Ok(found) => found,
             Err(reason) => {
-                return vec![self.unknown(
-                    self.replay.timeline().map(map).record.name.without_suffix(DELETED).to_string(),
-                    false,
-                    reason,
-                )];
+                return vec![self.unknown(display_name(&self.replay.timeline().map(map).record.name), false, reason)];
             }
         };
         let Ok(entry) = placed.entry(distance) else {
             return vec![self.unknown(placed.name.to_string(), false, Reason::NoSymbol)];
         };
-        let located = |frame| Location { frame, library: placed.name.to_string(), in_kernel: false, unknown: None };
+        let located = |frame| Location {
+            frame,
+            library: placed.name.to_string(),
+            in_kernel: false,
+            unknown: None,
+            is_nameless: !entry.is_named(),
+        };
         if !self.depth.inlined && !self.depth.lines {
             let function = self.functions.entry((Arc::as_ptr(&placed.binary), placed.name.clone(), entry.span.start.0));
             return vec![
-                *function.or_insert_with(|| self.locations.add(located(Frame::named(resolver.name(placed, entry))))),
+                *function.or_insert_with(|| {
+                    intern(&mut self.locations, located(Frame::named(placed.name_of(entry, style))))
+                }),
             ];
         }
-        let mut frames = resolver.frames(placed, distance).unwrap_or_default();
+        let mut frames = placed.frames(distance, style).unwrap_or_default();
         if let (false, [innermost, .., outermost]) = (self.depth.inlined, &frames[..]) {
             // As in perf: the line that was executing, in the function that it ended up in.
             frames = vec![Frame { file: innermost.file.clone(), line: innermost.line, ..outermost.clone() }];
         }
         let strip = |frame: Frame| if self.depth.lines { frame } else { Frame { file: None, line: None, ..frame } };
-        frames
-            .into_iter()
-            .map(strip)
-            .map(located)
-            .collect::<Vec<_>>()
-            .into_iter()
-            .map(|location| self.locations.add(location))
-            .collect()
+        frames.into_iter().map(strip).map(located).map(|location| intern(&mut self.locations, location)).collect()
     }
 
     #[inline]
@@ -245,7 +240,7 @@ pub(crate) fn build(recording: &Recording, replay: &Replay<'_>, kernel: &Kernel<
         && session.facts.events.list.iter().any(|event| event.has(crate::perfdata::attr::field::CALLCHAIN));
     let (addresses, resolved, functions, threads) = Default::default();
     let (cursor, unwinder, locations, contexts) =
-        (Cursor::new(timeline), Unwinder::new(replay), Interner::new(), Interner::new());
+        (Cursor::new(timeline), Unwinder::new(replay), FxIndexSet::default(), FxIndexSet::default());
     let depth = Depth { callers: has_callers, ..depth };
     let mut builder = Builder {
         replay,
@@ -295,8 +290,8 @@ pub(crate) fn build(recording: &Recording, replay: &Replay<'_>, kernel: &Kernel<
         started,
         duration,
         events,
-        locations: builder.locations.list,
-        contexts: builder.contexts.list,
+        locations: builder.locations.into_iter().collect(),
+        contexts: builder.contexts.into_iter().collect(),
         stacks,
         has_callers,
         lost,

@@ -9,6 +9,9 @@ use crate::reason::Reason;
 use crate::symbols::Frame;
 use std::collections::BTreeMap;
 
+/// Numbers each distinct value.
+pub(crate) type FxIndexSet<T> = indexmap::IndexSet<T, rustc_hash::FxBuildHasher>;
+
 /// An index into [`Profile::locations`].
 pub(crate) type LocationId = u32;
 
@@ -21,6 +24,8 @@ pub(crate) struct Location {
     pub in_kernel: bool,
     /// Why it has no name, if so.
     pub unknown: Option<Reason>,
+    /// Whether it goes by its address, as in `app+0x1a40`.
+    pub is_nameless: bool,
 }
 
 impl Location {

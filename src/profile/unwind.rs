@@ -5,9 +5,10 @@ use crate::elf::Elf;
 use crate::limits;
 use crate::perfdata::Fields;
 use crate::perfdata::sample::Stack;
-use crate::process::timeline::{Cursor, ImageId};
-use crate::resolve::Placed;
-use crate::resolve::replay::Replay;
+use crate::placement::Placement;
+use crate::recording::Cursor;
+use crate::recording::timeline::ImageId;
+use crate::replay::Replay;
 use crate::symbols::Binary;
 use framehop::aarch64::{PtrAuthMask, UnwindRegsAarch64, UnwinderAarch64};
 use framehop::x86_64::{UnwindRegsX86_64, UnwinderX86_64};
@@ -61,13 +62,13 @@ impl<U: framehop::Unwinder<Module = Module<Bytes>, Cache: Default> + Default> Wa
     /// The return address of the frame that is executing `distance` bytes into `code`.
     fn step(
         &mut self,
-        code: Option<(&Placed, u64)>,
+        code: Option<(&Placement, u64)>,
         is_first: bool,
         registers: &mut U::UnwindRegs,
         read: &mut impl FnMut(u64) -> Result<u64, ()>,
     ) -> Option<u64> {
         let known = code.and_then(|(placed, distance)| {
-            let elf = placed.binary.elf.as_ref()?;
+            let elf = placed.elf()?;
             let relative = elf
                 .code_addr(placed.offset.plus(distance))?
                 .0
@@ -95,7 +96,7 @@ impl<U: framehop::Unwinder<Module = Module<Bytes>, Cache: Default> + Default> Wa
         stack: &Stack<'_>,
         (ip, sp): (u64, u64),
         mut registers: U::UnwindRegs,
-        mut map: impl FnMut(ProcessAddr) -> Option<crate::process::timeline::MapId>,
+        mut map: impl FnMut(ProcessAddr) -> Option<crate::recording::timeline::MapId>,
     ) -> Vec<ProcessAddr> {
         let mut read = |addr: u64| {
             addr.checked_sub(sp).and_then(|at| Fields(stack.memory).at(at.try_into().ok()?).u64()).ok_or(())
@@ -104,12 +105,12 @@ impl<U: framehop::Unwinder<Module = Module<Bytes>, Cache: Default> + Default> Wa
         while let Some(&last) = frames.last().filter(|_| frames.len() < limits::FRAMES) {
             let is_first = frames.len() == 1;
             let addr = if is_first { last } else { last.plus(u64::MAX) };
-            let Some(resolution) = map(addr).map(|map| replay.resolve(map)) else {
+            let Some(verdicts) = map(addr).map(|map| replay.verdicts(map)) else {
                 // What led here was a guess.
                 frames.truncate((frames.len() - 1).max(1));
                 break;
             };
-            match self.step(resolution.at(addr).ok(), is_first, &mut registers, &mut read) {
+            match self.step(verdicts.at(addr).ok(), is_first, &mut registers, &mut read) {
                 Some(caller) => frames.push(ProcessAddr(caller)),
                 None => break,
             }

@@ -156,7 +156,7 @@ impl Pruner {
             }
         }
         for folder in &boots {
-            let kept: FxHashSet<_> = Store::snapshots([folder].into_iter()).into_keys().collect();
+            let kept: FxHashSet<_> = Store::snapshots(folder).into_keys().collect();
             for (name, list) in entries(folder) {
                 let sentry = name.strip_suffix(".stubs").and_then(|stem| parse_snapshot_name(&format!("{stem}.json")));
                 if sentry

@@ -4,21 +4,23 @@
 //! only `gc` takes for itself.
 
 pub(crate) mod gc;
+pub(crate) mod pack;
 pub(crate) mod perf_cache;
 pub(crate) mod perf_map;
 pub(crate) mod snapshot;
 
 use crate::blob::{Blob, BlobKey};
 use crate::error::{Context, Error, Result};
-use crate::id::{Digest, Pid, ProcessId};
-use crate::process::boot::{self, Boot};
+use crate::history::Identity;
+use crate::id::{Boot, Digest, Pid, ProcessId};
+use crate::process::boot;
 use crate::process::procfs::Proc;
 use crate::symbols::SymbolTable;
 use crate::sys::atomic::{self, Draft, create_private_dir};
 use crate::sys::clock::{self, SECOND};
 use crate::sys::query;
 use rustc_hash::FxHashMap;
-use snapshot::{Identity, Snapshot};
+use snapshot::Snapshot;
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::unix::fs::MetadataExt;
@@ -75,6 +77,10 @@ fn parse_snapshot_name(name: &str) -> Option<(ProcessId, Vec<Pid>)> {
     let (pids, start) = name.strip_suffix(".json")?.split_once('-')?;
     let pids: Vec<Pid> = pids.split('.').map(|pid| pid.parse().ok()).collect::<Option<_>>()?;
     Some((ProcessId { pid: *pids.first()?, start: start.parse().ok()? }, pids))
+}
+
+fn read_link(link: Option<PathBuf>) -> Option<Digest> {
+    fs::read_link(link?).ok()?.to_str()?.parse().ok()
 }
 
 pub(crate) fn read_snapshot(path: &Path) -> io::Result<Snapshot> {
@@ -150,7 +156,7 @@ impl Store {
                 .chain([&self.boot_folder()])
                 .try_for_each(|folder| create_private_dir(folder))
                 .context(|| self.failure())?;
-            let boot = serde_json::to_vec(&Boot::current(&self.proc)).context(|| self.failure())?;
+            let boot = serde_json::to_vec(&boot::current(&self.proc)).context(|| self.failure())?;
             atomic::write(&boot_file, &boot).context(|| self.failure())?;
         }
         Ok(writer)
@@ -179,13 +185,17 @@ impl Store {
         self.index_link(&(&self.boot_id, blob.key(), mount))
     }
 
+    /// The hash of `blob`, if it is known without reading the file.
+    pub fn recall_digest(&self, blob: &Blob) -> Option<Digest> {
+        blob.known_digest()
+            .or_else(|| read_link(self.link_by_stamp(blob)).inspect(|&digest| blob.assume_digest(digest)))
+    }
+
     /// The hash of `blob`, if the store may have that content. Each container has its own stamp for
     /// one binary, so a file that has the size of an object is hashed; that is cheaper than copying it.
     pub fn known_digest(&self, blob: &Blob) -> Option<Digest> {
-        let read = |link: Option<PathBuf>| fs::read_link(link?).ok()?.to_str()?.parse::<Digest>().ok();
-        let by_stamp = || read(self.link_by_stamp(blob)).inspect(|&digest| blob.assume_digest(digest));
-        let worth_hashing = || blob.file().is_none() || read(self.index_link(&blob.len())).is_some();
-        blob.known_digest().or_else(by_stamp).or_else(|| worth_hashing().then(|| blob.digest().ok())?)
+        let worth_hashing = || blob.file().is_none() || read_link(self.index_link(&blob.len())).is_some();
+        self.recall_digest(blob).or_else(|| worth_hashing().then(|| blob.digest().ok())?)
     }
 
     pub fn has_table(&self, key: Digest) -> bool {
@@ -214,10 +224,10 @@ impl Store {
         fs::read(boot_folder.join(KALLSYMS)).ok()
     }
 
-    /// The snapshots in these boots' folders, under each pid that their process had.
-    pub fn snapshots<'a>(boot_folders: impl Iterator<Item = &'a PathBuf>) -> FxHashMap<Pid, Vec<PathBuf>> {
+    /// The snapshots in a boot's folder, under each pid that their process had.
+    pub fn snapshots(boot_folder: &Path) -> FxHashMap<Pid, Vec<PathBuf>> {
         let mut by_pid = FxHashMap::<_, Vec<_>>::default();
-        for (name, path) in boot_folders.flat_map(|folder| entries(folder)) {
+        for (name, path) in entries(boot_folder) {
             for pid in parse_snapshot_name(&name).into_iter().flat_map(|(_, pids)| pids) {
                 by_pid.entry(pid).or_default().push(path.clone());
             }
@@ -259,11 +269,10 @@ impl Writer<'_> {
         draft.replace(&folder.join(key.to_string()))
     }
 
-    /// Keeps the running kernel's symbols for after a reboot. `refresh` replaces an earlier copy,
-    /// which lacks the modules that were loaded since.
-    pub fn put_kallsyms(&self, refresh: bool) -> io::Result<()> {
+    /// Keeps the running kernel's symbols for after a reboot.
+    pub fn put_kallsyms(&self) -> io::Result<()> {
         let path = self.store.boot_folder().join(KALLSYMS);
-        let boot = (refresh || !path.exists()).then(|| Boot::current(&self.store.proc));
+        let boot = (!path.exists()).then(|| boot::current(&self.store.proc));
         let Some(boot) = boot.filter(|boot| boot.kernel_text.is_some()) else { return Ok(()) };
         atomic::write(&path, &self.store.proc.read("kallsyms")?)?;
         // A run with fewer privileges may have written the boot's file without the kernel's address.
@@ -292,7 +301,7 @@ impl Writer<'_> {
         let path = self.store.boot_folder().join(snapshot_name(process));
         let old = read_snapshot(&path).ok();
         let mut new = old.clone().unwrap_or_else(|| Snapshot::new(process.clone()));
-        new.process = process.clone();
+        new.history.process = process.clone();
         change(&mut new);
         if old.as_ref() != Some(&new) {
             return atomic::write(&path, &serde_json::to_vec(&new)?).map(|()| true);

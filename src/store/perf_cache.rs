@@ -11,11 +11,9 @@ use crate::perfdata::features::KERNEL;
 use crate::sys::atomic::{Draft, create_private_dir};
 use crate::sys::fs::Root;
 use std::fs;
-use std::io::{self, Write};
+use std::io;
 use std::path::{Path, PathBuf};
 
-/// What messages call it.
-pub(crate) const PLACE: &str = "perf's cache";
 /// The folder of our entries.
 pub(crate) const OURS: &str = "perfmap-gen";
 /// The untouched binary, which perf disassembles and unwinds with.
@@ -24,18 +22,27 @@ pub(crate) const BINARY: &str = "elf";
 pub(crate) const SYMBOLS: &str = "debug";
 pub(crate) const KALLSYMS: &str = "kallsyms";
 
+#[derive(Clone)]
 pub(crate) struct PerfCache {
     pub root: PathBuf,
     /// Whether perf has to be told where it is.
     pub was_given: bool,
 }
 
-/// A binary's entry, ready to be written.
+/// A binary's entry.
 pub(crate) struct CacheEntry {
-    pub id: BuildId,
     pub symbols: SymbolFile,
     pub binary: Option<Blob>,
     pub supplement: Option<Blob>,
+}
+
+impl CacheEntry {
+    /// The entry that `open` has the files of, if its symbols are what `id` says.
+    pub fn read(id: BuildId, open: impl Fn(&str) -> Option<Blob>) -> Option<Self> {
+        let file = Elf::parse(open(SYMBOLS)?).ok().filter(|file| file.build_id == Some(id))?;
+        let symbols = SymbolFile::sealed(&file).ok().filter(|sealed| sealed.id == id)?;
+        Some(Self { symbols, binary: open(BINARY), supplement: open(SUPPLEMENT) })
+    }
 }
 
 /// `buildid.dir` in a perfconfig file.
@@ -56,6 +63,11 @@ impl PerfCache {
         Self { root: root.unwrap_or(home.join(".debug")), was_given: given.is_some() }
     }
 
+    /// The cache that perf gives another user.
+    pub fn of_user(uid: u32) -> Option<Self> {
+        Some(Self { root: crate::sys::query::home_of(uid)?.join(".debug"), was_given: false })
+    }
+
     pub fn link(&self, id: BuildId) -> PathBuf {
         self.root.join(".build-id").join(id.as_path())
     }
@@ -68,51 +80,64 @@ impl PerfCache {
         Elf::parse(self.open(id, file).ok()?).ok()
     }
 
-    /// Adds the files that an entry lacks, and then the link that makes perf see it. Nothing that
-    /// exists is ever written to: perf hard-links entries to the user's real binaries.
+    pub fn failure(&self) -> String {
+        format!("cannot write to perf's cache {}", self.root.display())
+    }
+
+    /// Fills an entry's folder, and then makes the link through which perf sees it.
     fn add(&self, group: &str, id: BuildId, fill: impl FnOnce(&Path) -> io::Result<()>) -> io::Result<()> {
         let (entry, link) = (Path::new(group).join(id.to_string()), self.link(id));
         fs::create_dir_all(crate::sys::atomic::folder_of(&link))?;
         create_private_dir(&self.root.join(&entry))?;
         fill(&self.root.join(&entry))?;
         // It must be relative and lead to a folder, or annotate fails.
-        match std::os::unix::fs::symlink(Path::new("../..").join(entry), link) {
-            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
+        let target = Path::new("../..").join(entry);
+        if !link.join(".").exists() || (id.is_derived() && !link.join(SYMBOLS).exists()) {
+            _ = fs::remove_file(&link).or_else(|_| fs::remove_dir(&link));
+        }
+        match std::os::unix::fs::symlink(target, &link) {
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists && link.is_symlink() => Ok(()),
+            Err(_) if link.join(SYMBOLS).exists() => Ok(()),
             result => result,
         }
     }
 
-    /// `stored` is a file with the binary's content that nothing will change, to link to.
+    /// Adds an entry, or mends it. `stored` is a file with the binary's content that nothing will change, to link to.
     pub fn add_entry(
         &self,
-        CacheEntry { id, symbols, binary, supplement }: &CacheEntry,
+        CacheEntry { symbols, binary, supplement }: &CacheEntry,
         stored: Option<&Path>,
     ) -> io::Result<()> {
-        self.add(OURS, *id, |entry| {
+        self.add(OURS, symbols.id, |entry| {
             if let Some(path) = stored {
                 _ = fs::hard_link(path, entry.join(BINARY));
             }
-            for (name, blob) in [(BINARY, binary), (SUPPLEMENT, supplement)] {
-                blob.as_ref().map_or(Ok(()), |blob| add_file(entry, name, |file| blob.copy_to(file).map(drop)))?;
+            for (name, blob) in
+                [(BINARY, binary.as_ref()), (SUPPLEMENT, supplement.as_ref()), (SYMBOLS, Some(&symbols.bytes))]
+            {
+                let (Some(blob), path) = (blob, entry.join(name)) else { continue };
+                // A binary is large, and of no use for names; a power cut leaves it short.
+                let is_whole = |old: Blob| if name == BINARY { old.len() == blob.len() } else { old.is_copy_of(blob) };
+                if !Root::HOST.open(&path).is_ok_and(is_whole) {
+                    replace(&path, blob)?;
+                }
             }
-            add_file(entry, SYMBOLS, |file| symbols.write(file))
+            Ok(())
         })
     }
 
     /// Adds a kernel's symbols where perf looks for those of a kernel that is not running.
-    pub fn add_kallsyms(&self, id: BuildId, text: &[u8]) -> io::Result<()> {
+    pub fn add_kallsyms(&self, id: BuildId, text: &Blob) -> io::Result<()> {
         if self.link(id).exists() {
             return Ok(());
         }
-        self.add(KERNEL, id, |entry| add_file(entry, KALLSYMS, |file| file.write_all(text)))
+        self.add(KERNEL, id, |entry| replace(&entry.join(KALLSYMS), text))
     }
 }
 
-fn add_file(entry: &Path, name: &str, write: impl FnOnce(&mut fs::File) -> io::Result<()>) -> io::Result<()> {
-    if !entry.join(name).exists() {
-        let mut draft = Draft::new(entry)?;
-        write(draft.file())?;
-        draft.create(&entry.join(name))?;
-    }
-    Ok(())
+/// Nothing that exists is ever written to: perf hard-links entries to the user's real binaries.
+fn replace(path: &Path, content: &Blob) -> io::Result<()> {
+    let mut draft = Draft::beside(path)?;
+    content.copy_to(draft.file())?;
+    draft.replace(path)
 }

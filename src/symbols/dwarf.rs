@@ -1,8 +1,8 @@
 //! Functions from DWARF.
 
-use super::merge::Inputs;
 use super::metered::{Meter, Reader, charge};
-use super::{DebugFiles, Function, Source, plt};
+use super::plt;
+use super::source::{DebugFiles, Function, Inputs, Source};
 use crate::addr::{ElfAddr, Span, overlapping};
 use crate::elf::Elf;
 use crate::limits;

@@ -1,7 +1,6 @@
 //! Function bounds from unwind tables, which stripping leaves in place.
 
-use super::merge::Inputs;
-use super::{Function, Source};
+use super::source::{Function, Inputs, Source};
 use crate::addr::{ElfAddr, Span, containing};
 use crate::elf::Elf;
 use gimli::{BaseAddresses, CieOrFde, EhFrame, UnwindSection};

@@ -1,7 +1,6 @@
 //! Go's function table (pclntab), which stripping leaves in place. docs/architecture.md has its layout.
 
-use super::merge::Inputs;
-use super::{Function, Source};
+use super::source::{Function, Inputs, Source};
 use crate::addr::{Address, ElfAddr, Span};
 use crate::elf::Elf;
 use crate::limits;

@@ -2,13 +2,34 @@
 
 use super::dwarf::DebugInfo;
 use super::metered::{Meter, Reader};
-use super::{DebugFiles, Frame};
+use super::source::DebugFiles;
 use crate::addr::ElfAddr;
 use crate::elf::Elf;
 use crate::limits;
 use crate::text::printable;
 use addr2line::{LookupContinuation, LookupResult};
+use serde::Serialize;
 use std::sync::Arc;
+
+/// One function at an address: the one that holds it, or one inlined there.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize)]
+#[non_exhaustive]
+pub struct Frame {
+    /// The function's name.
+    pub function: String,
+    /// The source file, when lines were asked for and DWARF has them.
+    pub file: Option<String>,
+    /// The line in that file.
+    pub line: Option<u32>,
+    /// Whether the compiler inlined this call into the next frame.
+    pub inlined: bool,
+}
+
+impl Frame {
+    pub(crate) fn named(function: String) -> Self {
+        Self { function, file: None, line: None, inlined: false }
+    }
+}
 
 pub(super) struct Lines {
     info: DebugInfo,
@@ -32,6 +53,17 @@ impl Lines {
         }
         self.meter.run(|| frames(&self.info, &self.context, addr))
     }
+}
+
+/// What is left of a file's allowance once the lines at `addr` have been looked up.
+#[cfg(test)]
+pub(crate) fn reads_left_after_lines(elf: &Elf, addr: ElfAddr) -> u64 {
+    let (debug, mut meter) = (DebugFiles::default(), Meter::of([elf]));
+    meter.run(|| {
+        let info = DebugInfo::load(elf, &debug)?;
+        Some(frames(&info, &addr2line::Context::from_arc_dwarf(info.main.clone()).ok()?, addr))
+    });
+    meter.0
 }
 
 fn frames(info: &DebugInfo, context: &addr2line::Context<Reader>, addr: ElfAddr) -> Vec<Frame> {

@@ -1,25 +1,14 @@
 //! Builds one table from all the sources. Each source names only what those before it left unnamed.
 
+use super::source::{DebugFiles, Function, Inputs, Source};
 use super::table::PART;
-use super::{DebugFiles, Function, Source, SymbolTable, dwarf, eh_frame, go, plt};
+use super::{SymbolTable, dwarf, eh_frame, go, plt};
 use crate::addr::{Address, ElfAddr, Span, containing, overlapping};
 use crate::elf::Elf;
 use crate::elf::symtab::{Kind, Symbol, Symtab};
 use object::elf::{SHT_DYNSYM, SHT_SYMTAB};
 use rayon::prelude::*;
 use std::cmp::Reverse;
-
-/// What a source has to go on.
-pub(super) struct Inputs<'a> {
-    pub elf: &'a Elf,
-    pub debug: &'a DebugFiles,
-    /// Every ELF symbol, in address order.
-    pub symbols: &'a [(Symbol<'a>, Source)],
-    /// The bounds from `.eh_frame`, in address order.
-    pub frames: &'a [Span<ElfAddr>],
-    /// What the sources so far have named, in address order.
-    pub named: &'a [Function<'a>],
-}
 
 /// The sources, most trusted first.
 const SOURCES: [for<'a> fn(&Inputs<'a>) -> Vec<Function<'static>>; 5] =
@@ -52,7 +41,8 @@ pub(super) fn with_symbols<T>(elf: &Elf, debug: &DebugFiles, then: impl FnOnce(&
 /// every run picks the same one.
 fn preference<'a>((symbol, source): &(Symbol<'a>, Source)) -> impl Ord + use<'a> {
     let underscores = symbol.name.iter().take_while(|&&byte| byte == b'_').count();
-    (symbol.kind, !symbol.public, underscores, symbol.weak, symbol.name.len(), symbol.name, *source)
+    // A static link hides `malloc`, and leaves `__malloc` public.
+    (symbol.kind, symbol.retired, underscores, !symbol.public, symbol.weak, symbol.name.len(), symbol.name, *source)
 }
 
 pub(super) fn build(elf: &Elf, debug: &DebugFiles) -> SymbolTable {
@@ -173,7 +163,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::seeded())]
+        #![proptest_config(crate::fuzzing::seeded())]
         #[test]
         fn merged_functions_never_overlap_and_the_innermost_of_the_best_source_wins(
             first in prop::collection::vec((0u64..60, 0u64..20), 0..10),

@@ -33,7 +33,7 @@ pub(super) fn charge(cost: usize) -> Result<()> {
 }
 
 /// The reads that are left for one use of some DWARF.
-pub(super) struct Meter(u64);
+pub(super) struct Meter(pub u64);
 
 impl Meter {
     /// Goes by the stored size, so that a decompression bomb buys nothing.

@@ -3,8 +3,7 @@
 //! Each stub is decoded to find the slot that it jumps through. Counting entries instead, as perf
 //! does, goes wrong with CET's second table, with mold's order and with IFUNCs.
 
-use super::merge::Inputs;
-use super::{Function, Source};
+use super::source::{Function, Inputs, Source};
 use crate::addr::{Address, ElfAddr, Span};
 use crate::elf::symtab::{Kind, Symtab};
 use crate::elf::{Elf, reloc::Relocation};

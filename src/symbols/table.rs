@@ -18,6 +18,13 @@ pub(crate) struct Entry {
     name_len: u32,
 }
 
+impl Entry {
+    /// False for a function of which only the bounds are known.
+    pub fn is_named(&self) -> bool {
+        self.name_len > 0 && self.source != Source::EhFrame
+    }
+}
+
 #[derive(Default)]
 pub(crate) struct SymbolTable {
     entries: Vec<Entry>,
@@ -32,7 +39,7 @@ const ENCODED_ENTRY: usize = 21;
 
 impl SymbolTable {
     /// Raise it with any change to what goes into a table or how one is encoded: stored ones are filed under it.
-    pub const REVISION: u32 = 1;
+    pub const REVISION: u32 = 2;
 
     /// Takes functions in address order. One that overlaps its predecessor is left out.
     pub fn new<N: AsRef<[u8]>>(functions: impl IntoIterator<Item = (Span<ElfAddr>, N, Source)>) -> Self {
@@ -156,6 +163,12 @@ impl SymbolTable {
         }
         (name_at as usize == names.len()).then(|| Self { entries, names: vec![names] })
     }
+}
+
+pub(crate) fn demangled(name: &str, style: Demangle) -> String {
+    let mut shown = String::new();
+    write_shown(&mut Demangler::default(), name, style, &mut shown);
+    shown
 }
 
 /// Appends `name` demangled. Rust's escapes can spell any character, so the result is checked too.

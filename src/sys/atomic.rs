@@ -1,8 +1,9 @@
 //! Files that appear whole or not at all.
 
+use crate::error::{Context, Result};
 use rustix::fs::{self as raw, AtFlags, CWD, Mode, OFlags};
 use std::fs::{self, File, Permissions};
-use std::io::{self, Write};
+use std::io::{self, BufWriter, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
@@ -142,5 +143,32 @@ impl Output {
             Self::Stream(_) => Ok(()),
             Self::File(draft, path) => draft.replace(&path),
         }
+    }
+}
+
+/// Writes a file whole or not at all; `-` is standard output.
+pub(crate) fn write_output(path: &Path, write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
+    let attempt = || {
+        let mut output = Output::open(path)?;
+        let mut out = BufWriter::with_capacity(256 << 10, output.file());
+        write(&mut out)?;
+        out.flush()?;
+        drop(out);
+        output.finish()
+    };
+    attempt().context(|| cannot_write(path))
+}
+
+/// Whether writing `output` would replace `input`.
+pub(crate) fn is_same_file(input: &Path, output: &Path) -> bool {
+    !Output::is_stream(output)
+        && output.canonicalize().is_ok_and(|output| input.canonicalize().is_ok_and(|input| input == output))
+}
+
+pub(crate) fn cannot_write(path: &Path) -> String {
+    if path == Path::new("-") {
+        "cannot write to standard output".into()
+    } else {
+        format!("cannot write {}", path.display())
     }
 }

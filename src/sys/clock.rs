@@ -38,7 +38,7 @@ pub(crate) fn ticks_to_nanos(ticks: u64) -> i64 {
 /// No system call reads that clock, so this makes the kernel stamp a record with it.
 pub(crate) fn perf_offset() -> Option<i64> {
     static LAST: std::sync::Mutex<Option<(i64, Option<i64>)>> = std::sync::Mutex::new(None);
-    let mut last = crate::lock(&LAST);
+    let mut last = crate::sync::lock(&LAST);
     // The two clocks drift apart by up to some microseconds a second.
     if last.is_none_or(|(measured, _)| now() - measured > 5 * SECOND) {
         let offset = std::thread::Builder::new().spawn(measure).ok().and_then(|thread| thread.join().ok()?);

@@ -1,10 +1,12 @@
 //! Opening files whose paths a hostile target chose: inside its root, regular files only, and in
 //! bounded time.
 
-use super::deadline;
+use super::clock::SECOND;
+use super::{deadline, query};
 use crate::blob::Blob;
+use crate::id::{FileState, FileTimes, Filesystem};
 use crate::limits;
-use rustix::fs::{self as raw, CWD, FileType, Mode, OFlags, ResolveFlags};
+use rustix::fs::{self as raw, AtFlags, CWD, FileType, Mode, OFlags, ResolveFlags, StatxFlags};
 use rustix::io::Errno;
 use std::collections::VecDeque;
 use std::ffi::OsStr;
@@ -74,7 +76,7 @@ impl Root {
         if let Err(error) = deadline::within(limits::SEARCH_TIME + Duration::from_secs(1), search) {
             crate::log::warn(format!("a search for binaries ended early: {error}"));
         }
-        std::mem::take(&mut crate::lock(&found))
+        std::mem::take(&mut crate::sync::lock(&found))
     }
 
     fn search(&self, top: PathBuf, found: &Mutex<Vec<PathBuf>>) -> io::Result<()> {
@@ -108,7 +110,7 @@ impl Root {
                     && reopen(&open).is_ok_and(|file| rustix::io::pread(&file, &mut magic, 0).is_ok())
                     && magic == *b"\x7fELF"
                 {
-                    crate::lock(found).push(path);
+                    crate::sync::lock(found).push(path);
                 }
             }
         }
@@ -190,25 +192,24 @@ fn filesystem(fd: impl AsFd) -> u64 {
     raw::fstatfs(fd).map_or(0, |stat| stat.f_type as u64)
 }
 
-/// On overlayfs a write copies the file up and keeps its inode number, while mappings keep the old bytes.
-pub(crate) fn is_on_overlay(blob: &Blob) -> bool {
-    blob.file().is_some_and(|file| filesystem(file) == OVERLAY)
-}
-
-/// Whether the kernel's records may give this file another device than `fstat` does.
-pub(crate) fn has_ambiguous_device(blob: &Blob) -> bool {
-    blob.file().is_some_and(|file| matches!(filesystem(file), OVERLAY | BTRFS))
-}
-
-/// When the file got its present content, by the wall clock. Making a link does not count, since
-/// perf does that to the binaries that it caches.
-pub(crate) fn written_at(blob: &Blob) -> Option<i64> {
-    let stamp = blob.stamp()?;
-    Some(stamp.modified.min(stamp.changed).max(created_at(blob).unwrap_or(0)))
-}
-
-pub(crate) fn created_at(blob: &Blob) -> Option<i64> {
-    Some(blob.file()?.metadata().ok()?.created().ok()?.duration_since(std::time::UNIX_EPOCH).ok()?.as_nanos() as i64)
+pub(crate) fn state(blob: &Blob) -> Option<FileState> {
+    let (stamp, file) = (blob.stamp()?, blob.file());
+    let stat =
+        file.and_then(|file| raw::statx(file, "", AtFlags::EMPTY_PATH, StatxFlags::ALL | StatxFlags::MNT_ID).ok());
+    let born = stat.filter(|stat| stat.stx_mask & StatxFlags::BTIME.bits() != 0).map(|stat| stat.stx_btime);
+    Some(FileState {
+        inode: stamp.inode,
+        generation: file.and_then(query::generation).unwrap_or(0),
+        times: FileTimes { modified: stamp.modified, changed: stamp.changed },
+        born: born.map(|born| born.tv_sec.saturating_mul(SECOND).saturating_add(born.tv_nsec.into())),
+        owner: stat.map_or(u32::MAX, |stat| stat.stx_uid),
+        mount: stat.map_or(0, |stat| stat.stx_mnt_id),
+        filesystem: match file.map(filesystem) {
+            Some(OVERLAY) => Filesystem::Overlay,
+            Some(BTRFS) => Filesystem::Btrfs,
+            _ => Filesystem::Other,
+        },
+    })
 }
 
 /// Whether reading all of `blob` would be an unreasonable amount of work.

@@ -9,6 +9,10 @@ use std::path::Path;
 pub(crate) struct PrivateMounts(std::marker::PhantomData<*const ()>);
 
 impl PrivateMounts {
+    pub fn is_allowed() -> bool {
+        std::thread::spawn(|| Self::enter().is_ok()).join().unwrap_or(false)
+    }
+
     /// Moves the calling thread, and the children that it starts, to a mount namespace from which
     /// no mount propagates.
     pub fn enter() -> io::Result<Self> {

@@ -84,6 +84,12 @@ pub(crate) fn group_id(name: &str) -> Option<u32> {
     id_in("/etc/group", name)
 }
 
+pub(crate) fn home_of(uid: u32) -> Option<std::path::PathBuf> {
+    let users = std::fs::read_to_string("/etc/passwd").ok()?;
+    let entry = users.lines().find(|line| line.split(':').nth(2) == Some(&uid.to_string()))?;
+    entry.split(':').nth(5).map(Into::into)
+}
+
 /// Reads the file itself: a static binary cannot load the name service.
 fn id_in(database: &str, name: &str) -> Option<u32> {
     name.parse().ok().or_else(|| {

@@ -4,7 +4,7 @@ use crate::lab;
 use crate::map::as_user;
 use crate::support::{Lab, Names};
 
-const TWO_BUILDS: &str = "cc -O1 $FLAGS $F/split.c -o right; cc -O1 $FLAGS -DMAJOR=other_major -DMINOR=other_minor $F/split.c -o other; cc $F/launch.c -o launch";
+pub const TWO_BUILDS: &str = "cc -O1 $FLAGS $F/split.c -o right; cc -O1 $FLAGS -DMAJOR=other_major -DMINOR=other_minor $F/split.c -o other; cc $F/launch.c -o launch";
 
 fn has_both(names: &Names) {
     names.assert_named(99.0).assert_split_of("three_quarters", "one_quarter", 15.0).assert_split_of(

@@ -1,6 +1,9 @@
 //! The program as its users run it, against real perf, runc and gVisor.
 
+mod agreement;
+mod compatibility;
 mod differential;
+mod evidence;
 mod gvisor;
 mod hidden;
 mod identity;

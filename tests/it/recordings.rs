@@ -103,10 +103,8 @@ fn hundreds_of_processes_system_wide() {
 fn a_recording_from_elsewhere_takes_nothing_from_a_live_pid() {
     let lab = lab!("root" "perf");
     let app = deleted(&lab, "");
-    lab.sh(&format!(
-        "unshare --uts sh -c \"hostname elsewhere; $PERF record $SAMPLING -o perf.data -p {} -- sleep 0.6\"",
-        app.pid
-    ));
+    lab.record(app.pid, "");
+    lab.sh(r#"release=$(uname -r); sed -i "s/$release/$(tr 0-9 1-90 <<< $release)/g" perf.data"#);
     lab.sh("perfmap-gen inject -o fixed.data; cmp perf.data fixed.data").says("another machine or boot");
     lab.record(app.pid, "");
     lab.sh("touch -d 2001-01-01 perf.data; perfmap-gen inject -o fixed.data; cmp perf.data fixed.data")

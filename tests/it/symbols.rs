@@ -14,6 +14,7 @@ fn named(lab: &Lab, build: &str, command: &str, options: &str, check: impl Fn(&N
     drop(app);
     lab.names("perf.data").assert_unnamed();
     lab.sh("perfmap-gen inject -i perf.data -o fixed.data");
+    lab.assert_parity("fixed.data");
     for perf in crate::support::perfs() {
         check(&Names::parse(&lab.sh(&format!("{perf} script -G -F ip,sym,dso -i fixed.data")).stdout));
     }

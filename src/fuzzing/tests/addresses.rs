@@ -3,8 +3,8 @@
 use super::{Image, parse};
 use crate::addr::{Address, ElfAddr, FileOffset, PAGE, ProcessAddr, Span};
 use crate::elf::Segment;
-use crate::process::maps::Mapping;
-use crate::symbols::{Binary, DebugFiles};
+use crate::mapping::Mapping;
+use crate::symbols::Binary;
 use object::elf;
 use proptest::prelude::*;
 
@@ -22,7 +22,7 @@ fn segments(base: u64, layout: &[(u64, u64, u64, bool)]) -> Vec<Segment> {
 }
 
 proptest! {
-    #![proptest_config(crate::seeded())]
+    #![proptest_config(crate::fuzzing::seeded())]
     #[test]
     fn a_linked_address_survives_the_trip_through_a_mapping(
         base in prop::sample::select(vec![0, 0x40_0000, 0xffff_ffff_8000_0000]),
@@ -32,7 +32,7 @@ proptest! {
     ) {
         let mut elf = parse(Image::new());
         elf.segments = segments(base, &layout);
-        let (binary, bias) = (Binary::new(elf.clone(), DebugFiles::default), (load_page * PAGE).wrapping_sub(base));
+        let (binary, bias) = (Binary::alone(elf.clone()), (load_page * PAGE).wrapping_sub(base));
         for segment in &elf.segments {
             // The loader maps whole pages.
             let (lead, start) = (segment.offset.0 % PAGE, ProcessAddr(segment.addr.0 / PAGE * PAGE).plus(bias));

@@ -1,12 +1,11 @@
 //! Small DWARF that asks for hours, gigabytes or an endless stack.
-//!
-//! Where the answer does not matter, a test shows only that there is one.
 
 use super::symbols::{symbol, with_symbols};
-use super::{Image, TEXT, binary, name_bytes, names};
+use super::{Image, TEXT, binary, name_bytes, names, parse};
 use crate::addr::ElfAddr;
 use crate::limits::{NAME, REPEATED_NAMES};
 use crate::perfdata::words;
+use crate::symbols::Binary;
 
 /// Abbreviations, by code. 1: a unit with bounds. 2: a function with bounds and a name in
 /// `.debug_str`. 3: an inlined call like it. 4: a function with a name and a list of ranges.
@@ -79,29 +78,44 @@ fn attributes_that_take_no_bytes_are_limited() {
     assert_eq!(read(image(&flags, &unit(&[entry(1), vec![6; 200_000]].concat()), b"")), (0, 0));
 }
 
+/// A unit with one function, named by the start of `.debug_str`.
+fn sound_unit() -> Vec<u8> {
+    unit(&[entry(1), entry(2)].concat())
+}
+
+/// The reads that the meter allows are used up, so the work has stopped at its bound.
+fn assert_exhausted(image: Image) {
+    let elf = parse(image);
+    assert_eq!(crate::symbols::reads_left_after_lines(&elf, TEXT.start), 0);
+    assert!(Binary::alone(elf).table().entries().len() <= 1);
+}
+
 #[test]
 fn units_that_share_a_line_program_end() {
-    let info = unit(&[5, 0, 0, 0, 0, 0, 0, 0, 0]).repeat(10_000);
-    read(image(&[], &info, b"/\0").section(".debug_line", &line_program(40_000, &[])));
+    let info = [sound_unit(), unit(&[5, 0, 0, 0, 0, 0, 0, 0, 0]).repeat(10_000)].concat();
+    assert_exhausted(image(&[], &info, b"/\0").section(".debug_line", &line_program(40_000, &[])));
     let rows = [&[3; 200_000][..], &[0, 1, 1]].concat();
-    read(image(&[], &info, b"/\0").section(".debug_line", &line_program(1, &rows)));
+    assert_exhausted(image(&[], &info, b"/\0").section(".debug_line", &line_program(1, &rows)));
 }
 
 #[test]
 fn files_that_share_a_long_folder_end() {
     let (info, folder) = (unit(&[5, 0, 0, 0, 0, 0, 0, 0, 0]), [vec![b'x'; 1 << 20], vec![0]].concat());
-    read(image(&[], &info, &folder).section(".debug_line", &line_program(40_000, &[])));
+    assert_exhausted(image(&[], &info, &folder).section(".debug_line", &line_program(40_000, &[])));
 }
 
 #[test]
 fn functions_that_share_a_list_of_empty_ranges_end() {
-    let info = unit(&[entry(1), [4, 0, 0, 0, 0, 0, 0, 0, 0].repeat(50_000)].concat());
-    read(image(&[], &info, b"f\0").section(".debug_ranges", &words(&[1, 1]).repeat(20_000)));
+    let info = unit(&[entry(1), entry(2), vec![0], [4, 0, 0, 0, 0, 0, 0, 0, 0].repeat(50_000)].concat());
+    let image = || image(&[], &info, b"f\0").section(".debug_ranges", &words(&[1, 1]).repeat(20_000));
+    assert_eq!(names(binary(image()).table()), ["f"]);
+    assert_exhausted(image());
 }
 
 #[test]
 fn functions_that_share_an_endless_name_end() {
-    read(image(&[], &unit(&[entry(1), entry(2).repeat(40_000)].concat()), &vec![b'x'; 1 << 20]));
+    let info = unit(&[entry(1), entry(2).repeat(40_000)].concat());
+    assert_eq!(read(image(&[], &info, &vec![b'x'; 1 << 20])), (0, 0));
 }
 
 #[test]

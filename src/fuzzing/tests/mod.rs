@@ -10,7 +10,7 @@ mod symbols;
 use super::image::{Image, TEXT};
 use crate::blob::Blob;
 use crate::elf::Elf;
-use crate::symbols::{Binary, DebugFiles, SymbolTable};
+use crate::symbols::{Binary, SymbolTable};
 use std::sync::Arc;
 
 fn parse(image: Image) -> Elf {
@@ -18,7 +18,7 @@ fn parse(image: Image) -> Elf {
 }
 
 fn binary(image: Image) -> Arc<Binary> {
-    Binary::new(parse(image), DebugFiles::default)
+    Binary::alone(parse(image))
 }
 
 fn names(table: &SymbolTable) -> Vec<&str> {

@@ -56,7 +56,7 @@ fn seeds(parser: &str) -> Vec<Vec<u8>> {
 }
 
 proptest! {
-    #![proptest_config(crate::seeded())]
+    #![proptest_config(crate::fuzzing::seeded())]
     #[test]
     fn every_entry_accepts_damaged_input(
         changes in prop::collection::vec((any::<prop::sample::Index>(), prop_oneof![Just(0), Just(255), any::<u8>()]), 0..5),

@@ -9,7 +9,7 @@ use crate::perfdata::header::{Header, PIPE_SIZE};
 use crate::perfdata::record::Mmap;
 use crate::perfdata::rewrite::Edits;
 use crate::perfdata::{Mode, kind, pair, put_record, words};
-use crate::process::recording::Recording;
+use crate::recording::Recording;
 use crate::text::Name;
 use proptest::prelude::*;
 
@@ -94,7 +94,7 @@ fn any_record() -> impl Strategy<Value = Record> {
 }
 
 proptest! {
-    #![proptest_config(crate::seeded())]
+    #![proptest_config(crate::fuzzing::seeded())]
     #[test]
     fn a_rewrite_is_the_file_that_would_have_been_recorded_with_the_edits(
         records in prop::collection::vec(any_record(), 0..24),

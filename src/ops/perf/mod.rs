@@ -1,20 +1,19 @@
 //! `perfmap-gen perf`: stock perf, with names.
 
 mod arguments;
-pub(super) mod launch;
 mod record;
 mod top;
 
-use super::inject::{self, Mode};
-use super::{Outcome, cannot_write};
+use super::Outcome;
+use crate::env::{Env, Settings};
 use crate::error::{Context, Result};
+use crate::evidence;
 use crate::id::Pid;
-use crate::log;
 use crate::process::Process;
 use crate::process::gvisor::Sandbox;
-use crate::process::recording::Recording;
-use crate::resolve::{Resolver, Settings};
-use crate::sys::atomic;
+use crate::recording::Recording;
+use crate::stock_perf::{self, Prepared, Route, launch};
+use crate::sys::atomic::{self, cannot_write};
 use arguments::Arguments;
 use std::ffi::{OsStr, OsString};
 use std::os::fd::BorrowedFd;
@@ -28,13 +27,11 @@ fn is_pipe(stream: BorrowedFd<'_>) -> bool {
 }
 
 /// The processes that `-p` and `-t` name. A sentry in `-p` gets its stubs added, there too.
-fn targets(resolver: &Resolver, arguments: &mut Arguments) -> Vec<Process> {
-    let open = |pids: Vec<Pid>| pids.into_iter().filter_map(|pid| resolver.proc.process(pid).ok()).collect::<Vec<_>>();
+fn targets(env: &Env, arguments: &mut Arguments) -> Vec<Process> {
+    let open = |pids: Vec<Pid>| pids.into_iter().filter_map(|pid| env.proc.process(pid).ok()).collect::<Vec<_>>();
     let (mut pids, mut processes) = (arguments.pids(PID), open(arguments.pids(PID)));
     let sandboxes: Vec<_> = processes.iter().filter_map(Sandbox::of_sentry).collect();
-    if sandboxes.iter().any(Sandbox::is_kvm) {
-        log::warn(super::map::KVM);
-    }
+    processes.iter().for_each(crate::observe::warn_of_platform);
     let stubs: Vec<_> =
         sandboxes.iter().flat_map(Sandbox::settled_stubs).filter(|stub| !pids.contains(&stub.id.pid)).collect();
     if !stubs.is_empty() {
@@ -53,36 +50,38 @@ fn read(settings: &Settings, subcommand: &OsStr, words: Vec<OsString>) -> Result
     // perf would look for it inside a live container, and would move its cache there.
     settings.flags.symfs.extend(arguments.value(SYMFS).map(PathBuf::from));
     arguments.set(SYMFS, None);
-    let resolver = Resolver::new(&settings)?;
+    let env = Env::new(&settings)?;
     let default = if is_pipe(rustix::stdio::stdin()) { "-" } else { "perf.data" };
     let input = PathBuf::from(arguments.value(INPUT).unwrap_or(default.as_ref()));
     let mut scratch = None;
     // perf has its own words for a missing file, and may be asked only for its help.
     if input.exists() || input == Path::new("-") {
         let (recording, session) = Recording::open(&input)?;
-        let (edits, summary) = inject::prepare(&resolver, &recording, session, Mode::Auto, true)?;
+        let replay = evidence::replay(&env, session);
+        let Prepared { edits, summary, .. } = stock_perf::prepare(&env, &recording, &replay, Route::Cache)?;
+        evidence::check_named_files(&env, &replay)?;
         if !edits.is_empty() || !input.is_file() || !recording.parts.iter().all(|(_, part)| part.is_finished()) {
             let place = std::env::temp_dir();
             let copy =
                 scratch.insert(atomic::temp_dir_in(&place).context(|| cannot_write(&place))?).path().join("perf.data");
-            inject::write::to(&recording, &edits, &copy)?;
+            stock_perf::write::to(&recording, &edits, &copy)?;
             arguments.set(INPUT, Some(copy.as_os_str()));
         }
-        if !matches!(summary.outcome(), Outcome::Complete) {
+        if !summary.is_complete() {
             summary.tell(&recording.name);
         }
     }
-    launch::run(&resolver, &mut launch::command(&resolver, subcommand, arguments.words()), None).map(Outcome::Like)
+    launch::run(&env, &mut launch::command(&env, subcommand, arguments.words()), None).map(Outcome::Like)
 }
 
 pub(crate) fn run(settings: &Settings, subcommand: &OsStr, words: Vec<OsString>) -> Result<Outcome> {
     match subcommand.to_str() {
         Some("report" | "script" | "annotate") => read(settings, subcommand, words),
-        Some("record") => record::run(&Resolver::new(settings)?, Arguments::parse(words, &arguments::RECORD)),
-        Some("top") => top::run(&Resolver::new(settings)?, Arguments::parse(words, &arguments::TOP)),
+        Some("record") => record::run(&Env::new(settings)?, Arguments::parse(words, &arguments::RECORD)),
+        Some("top") => top::run(&Env::new(settings)?, Arguments::parse(words, &arguments::TOP)),
         _ => {
-            let resolver = Resolver::new(settings)?;
-            launch::run(&resolver, &mut launch::command(&resolver, subcommand, &words), None).map(Outcome::Like)
+            let env = Env::new(settings)?;
+            launch::run(&env, &mut launch::command(&env, subcommand, &words), None).map(Outcome::Like)
         }
     }
 }

@@ -1,36 +1,36 @@
 //! `perfmap-gen perf record`: `watch` while perf runs, then `inject`.
 
-use super::super::watch::keeper::Upkeep;
-use super::super::watch::{switched_files, tracker};
-use super::super::{Outcome, inject};
+use super::super::Outcome;
 use super::arguments::Arguments;
-use super::{is_pipe, launch, targets};
+use super::{is_pipe, targets};
+use crate::env::Env;
 use crate::error::{Context, Result};
 use crate::id::Stamp;
 use crate::log;
 use crate::perfdata::header;
 use crate::process::Process;
 use crate::process::gvisor::Sandbox;
-use crate::process::recording::{MAIN_PART, Recording};
 use crate::process::select::{Cgroup, Selector};
-use crate::process::timeline::LATEST;
-use crate::resolve::Resolver;
+use crate::recording::timeline::{LATEST, Timeline};
+use crate::recording::{MAIN_PART, switched_files};
+use crate::stock_perf::{self, Route, launch};
 use crate::sys::process::Signals;
 use crate::sys::{atomic, clock};
+use crate::watch::{self, Upkeep};
 use std::io::{self, Read, Write};
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::time::Duration;
 
-const INTERVAL: Duration = tracker::WHILE_RECORDING;
+const INTERVAL: Duration = watch::WHILE_RECORDING;
 
-fn pass_through(resolver: &Resolver, mut from: impl Read) -> Result<()> {
+fn pass_through(env: &Env, mut from: impl Read) -> Result<()> {
     let (mut start, mut out) =
         (Vec::new(), atomic::Output::open("-".as_ref()).context(|| "cannot use standard output".into())?);
     _ = from.by_ref().take(header::PIPE_SIZE).read_to_end(&mut start);
     if header::is_pipe(&start).unwrap_or(false) {
-        return inject::stream::run(resolver, &start, from, out.file()).map(|summary| summary.tell("the stream"));
+        return stock_perf::stream::run(env, &start, from, out.file()).map(|summary| summary.tell("the stream"));
     }
     out.file()
         .write_all(&start)
@@ -52,11 +52,10 @@ fn written(output: &Path, since: i64) -> Vec<PathBuf> {
 }
 
 /// perf takes a while to attach, and never hears of a stub that starts meanwhile.
-fn warn_of_missed_stubs(sandboxes: &[Sandbox], path: &Path, since: i64) {
-    let early = |stub: &Process| (since..since + 2 * clock::SECOND).contains(&stub.started());
-    let stubs: Vec<_> = sandboxes.iter().flat_map(Sandbox::stubs).filter(early).collect();
-    let Some(Ok((_, session))) = (!stubs.is_empty()).then(|| Recording::open(path)) else { return };
-    if let Some(stub) = stubs.iter().find(|stub| session.timeline.image_at(stub.id.pid, LATEST).0.is_none()) {
+fn warn_of_missed_stubs(sandboxes: &[Sandbox], timeline: &Timeline, since: i64) {
+    let is_early = |stub: &Process| (since..since + 2 * clock::SECOND).contains(&stub.started());
+    let mut stubs = sandboxes.iter().flat_map(Sandbox::stubs).filter(is_early);
+    if let Some(stub) = stubs.find(|stub| timeline.image_at(stub.id.pid, LATEST).0.is_none()) {
         log::warn(format!(
             "stub {} started as perf attached, and what it ran is not in the recording; record again",
             stub.id.pid
@@ -64,8 +63,8 @@ fn warn_of_missed_stubs(sandboxes: &[Sandbox], path: &Path, since: i64) {
     }
 }
 
-pub(super) fn run(resolver: &Resolver, mut arguments: Arguments) -> Result<Outcome> {
-    let mut processes = targets(resolver, &mut arguments);
+pub(super) fn run(env: &Env, mut arguments: Arguments) -> Result<Outcome> {
+    let mut processes = targets(env, &mut arguments);
     let sandboxes: Vec<_> = processes.iter().filter_map(Sandbox::of_sentry).collect();
     let names = arguments.value(["G", "cgroup"]).and_then(|names| names.to_str()).unwrap_or_default();
     let cgroups: Vec<_> =
@@ -78,27 +77,27 @@ pub(super) fn run(resolver: &Resolver, mut arguments: Arguments) -> Result<Outco
         cgroups,
         ..Selector::default()
     };
-    processes.extend(selector.list(&resolver.proc, false)?);
+    processes.extend(selector.list(&env.proc, false)?);
     let default = if is_pipe(rustix::stdio::stdout()) { "-" } else { "perf.data" };
     let output = PathBuf::from(arguments.value(["o", "output"]).unwrap_or(default.as_ref()));
 
     let signals = Signals::catch().context(|| "cannot set up signals".into())?;
-    let mut command = launch::command(resolver, "record", arguments.words());
+    let mut command = launch::command(env, "record", arguments.words());
     if output == Path::new("-") {
         command.stdout(Stdio::piped());
     }
     // File times lag by up to a tick.
     let started = clock::wall() - clock::SECOND / 50;
-    let status = tracker::with_tracker(resolver, selector, Upkeep::default(), INTERVAL, |tracker| {
+    let status = watch::with_tracker(env, selector, Upkeep::default(), INTERVAL, |tracker| {
         // With a target, the workload is only perf's timer.
         tracker.listen(&processes, !has_targets);
         tracker.add(&std::mem::take(&mut processes));
-        let mut perf = launch::spawn(resolver, &mut command, None)?;
+        let mut perf = launch::spawn(env, &mut command, None)?;
         signals.forward_to(Some(perf.id()));
         tracker.follow_children_of(perf.id(), !has_targets);
         std::thread::scope(|scope| {
             if let Some(stream) = perf.stdout.take() {
-                scope.spawn(|| pass_through(resolver, stream).unwrap_or_else(|error| log::setback(&error)));
+                scope.spawn(|| pass_through(env, stream).unwrap_or_else(|error| log::setback(&error)));
             }
             loop {
                 // Our part ends when perf does, whatever the signal.
@@ -112,16 +111,21 @@ pub(super) fn run(resolver: &Resolver, mut arguments: Arguments) -> Result<Outco
         })
     })?;
     let files = written(&output, started);
-    files.last().into_iter().for_each(|path| warn_of_missed_stubs(&sandboxes, path, started));
     for path in &files {
-        match inject::in_place(resolver, path) {
+        let check = |replay: &crate::replay::Replay<'_>| {
+            if Some(path) == files.last() {
+                warn_of_missed_stubs(&sandboxes, replay.timeline(), started);
+            }
+            Ok(())
+        };
+        match stock_perf::in_place(env, path, Route::Cache, check) {
             Ok(summary) if arguments.has(["q", "quiet"]) => drop(summary),
             Ok(summary) => summary.tell(&path.display().to_string()),
             Err(error) => log::error(&error.detail(format!("{} is as perf left it", path.display()))),
         }
     }
     if !files.is_empty() {
-        resolver.save_kallsyms(false).unwrap_or_else(|error| log::setback(&error));
+        env.save_kallsyms().unwrap_or_else(|error| log::setback(&error));
     }
     Ok(Outcome::Like(status))
 }

@@ -3,86 +3,90 @@
 //! There is no recording to rewrite, so perf runs in a private mount namespace where each target's
 //! maps file is covered by one that names our symbol files.
 
-use super::super::capture::{MapContent, Observer};
-use super::super::rows::{Row, Rows};
-use super::super::{Outcome, cannot_write};
+use super::super::Outcome;
 use super::arguments::Arguments;
-use super::{PID, launch, targets};
+use super::{PID, targets};
 use crate::addr::overlapping;
+use crate::env::Env;
 use crate::error::{Context, Result};
 use crate::id::{Inode, Pid};
-use crate::process::maps::Mapping;
+use crate::log;
+use crate::mapping::{Backing, Mapping, UNVERIFIED};
+use crate::observe::{Observation, Observer};
 use crate::process::select::Selector;
-use crate::resolve::{Observation, Resolver};
+use crate::stock_perf::map::MapContent;
+use crate::stock_perf::naming::Naming;
+use crate::stock_perf::publish::Publisher;
+use crate::stock_perf::{launch, unaided};
 use crate::store::perf_cache::SYMBOLS;
-use crate::sys::atomic;
+use crate::sys::atomic::{self, cannot_write};
 use crate::sys::namespace::PrivateMounts;
 use crate::text::Name;
-use rustc_hash::FxHashMap;
 use std::path::{Path, PathBuf};
 
-/// A link with the binary's own name, which is what perf shows, to its symbol file. By that file's
-/// build ID, perf then finds the code in its cache.
-type Links = FxHashMap<(Vec<crate::blob::BlobKey>, Name), Option<PathBuf>>;
-
-fn shadow_maps(resolver: &Resolver, seen: &Observation, folder: &Path, links: &mut Links) -> Result<Vec<u8>> {
-    let (cache, mut shadows) = (&resolver.locator.cache, Vec::new());
-    for (span, placed) in MapContent::of(seen).0 {
-        let key = (placed.binary.blobs().map(|blob| blob.key()).collect(), placed.name.base());
-        if !links.contains_key(&key) {
-            let link = folder.join(links.len().to_string()).join(placed.name.base().as_path());
-            let make = |id| {
-                std::fs::create_dir(atomic::folder_of(&link))?;
-                std::os::unix::fs::symlink(std::path::absolute(cache.link(id).join(SYMBOLS))?, &link)
-                    .map(|()| link.clone())
-            };
-            links.insert(key.clone(), resolver.publish(&placed, cache, false)?.and_then(|id| make(id).ok()));
-        }
-        let name = links[&key].as_deref().map(Name::of_path);
-        shadows.extend(name.map(|name| Mapping {
-            span,
-            offset: placed.offset,
-            inode: Inode::default(),
-            name,
-            executable: true,
-            writable: false,
-        }));
-    }
-    // Without its namespace, perf would take the host's files for the ones that we could not find.
-    let unknown = seen
-        .regions
-        .iter()
-        .map(|region| &region.mapping)
-        .filter(|mapping| overlapping(&shadows, mapping.span, |shadow| shadow.span).is_empty());
-    let defuse = |mapping: &Mapping| match mapping.backing() {
-        crate::process::maps::Backing::File => Mapping {
-            name: Name::new([&mapping.name, crate::resolve::replay::UNVERIFIED.as_bytes()].concat()),
-            ..mapping.clone()
-        },
-        _ => mapping.clone(),
-    };
-    let mut all: Vec<_> = unknown.map(defuse).chain(shadows.iter().cloned()).collect();
-    all.sort_by_key(|mapping| mapping.span);
-    Ok(all.iter().flat_map(Mapping::line).collect())
+struct Shadows<'a> {
+    env: &'a Env,
+    folder: &'a Path,
+    publisher: Publisher<'a>,
+    naming: Naming,
 }
 
-pub(super) fn run(resolver: &Resolver, mut arguments: Arguments) -> Result<Outcome> {
-    let mut processes = targets(resolver, &mut arguments);
+impl Shadows<'_> {
+    /// Writes the maps file for perf to read in place of the process's own.
+    fn write(&mut self, seen: &Observation) -> Result<PathBuf> {
+        let (code, mut shadows) = (MapContent::of(seen).0, Vec::new());
+        self.publisher.publish(code.iter().map(|(_, placed)| placed))?;
+        for (span, placed) in code {
+            let Some(entry) = self.publisher.entry(&placed) else { continue };
+            // perf shows the link's name, and finds the code in its cache by the symbol file's build ID.
+            let link =
+                self.folder.join(entry.to_string()).join(self.naming.name(&placed, entry, false).base().as_path());
+            let make = || {
+                std::fs::create_dir_all(atomic::folder_of(&link))?;
+                std::os::unix::fs::symlink(std::path::absolute(self.env.cache.link(entry).join(SYMBOLS))?, &link)
+            };
+            if link.exists() || make().is_ok() {
+                let (offset, inode, name) = (placed.offset, Inode::default(), Name::of_path(&link));
+                shadows.push(Mapping { span, offset, inode, name, executable: true, writable: false });
+            }
+        }
+        let unknown = seen.regions.iter().map(|region| &region.mapping);
+        let unknown = unknown.filter(|mapping| overlapping(&shadows, mapping.span, |shadow| shadow.span).is_empty());
+        // Without its namespace, perf would take the host's files for the ones that we could not find.
+        let hidden = |mapping: &Mapping| match mapping.backing() {
+            Backing::File => {
+                Mapping { name: Name::new([&mapping.name, UNVERIFIED.as_bytes()].concat()), ..mapping.clone() }
+            }
+            _ => mapping.clone(),
+        };
+        let mut all: Vec<_> = unknown.map(hidden).chain(shadows.iter().cloned()).collect();
+        all.sort_by_key(|mapping| mapping.span);
+        let file = self.folder.join(format!("maps-{}", seen.identity.id.pid));
+        std::fs::write(&file, all.iter().flat_map(Mapping::line).collect::<Vec<_>>())
+            .context(|| cannot_write(&file))?;
+        Ok(file)
+    }
+}
+
+pub(super) fn run(env: &Env, mut arguments: Arguments) -> Result<Outcome> {
+    let mut processes = targets(env, &mut arguments);
     let everyone = !arguments.has(PID) && !arguments.has(["t", "tid"]) && !arguments.has(["h", "help"]);
-    processes.extend(Selector { all: everyone, ..Selector::default() }.list(&resolver.proc, false)?);
+    processes.extend(Selector { all: everyone, ..Selector::default() }.list(&env.proc, false)?);
+    let mut observer = Observer::default();
+    let mut all: Vec<_> =
+        processes.iter().flat_map(|process| observer.observe(env, process).unwrap_or_default()).collect();
+    let is_hidden = |region: &crate::history::Region| region.outcome.is_ok() && !unaided::sees_live(region, false);
+    if !all.is_empty() && !PrivateMounts::is_allowed() && !all.iter().flat_map(|seen| &seen.regions).any(is_hidden) {
+        log::warn("without CAP_SYS_ADMIN, perf top reads the binaries' symbols by itself");
+        all.clear();
+    }
     let place = std::env::temp_dir();
     let folder = atomic::temp_dir_in(&place).context(|| cannot_write(&place))?;
-    let (mut observer, mut links, mut shadowed) = (Observer::default(), Links::default(), Vec::<(Pid, PathBuf)>::new());
-    for process in &processes {
-        let all = observer.observe(resolver, process).unwrap_or_default();
-        for seen in all.iter().filter(|seen| Rows::of(seen, false).list.iter().any(Row::needs_inject)) {
-            let (pid, maps) = (seen.identity.id.pid, shadow_maps(resolver, seen, folder.path(), &mut links)?);
-            let file = folder.path().join(format!("maps-{pid}"));
-            std::fs::write(&file, maps).context(|| cannot_write(&file))?;
-            shadowed.push((pid, file));
-        }
-    }
-    drop((observer, processes));
+    let mut shadows =
+        Shadows { env, folder: folder.path(), publisher: Publisher::new(env, &env.cache), naming: Naming::default() };
+    let shadowed = all.into_iter().map(|seen| Ok((seen.identity.id.pid, shadows.write(&seen)?)));
+    let shadowed = shadowed.collect::<Result<Vec<(Pid, PathBuf)>>>()?;
+    drop((observer, processes, shadows));
     let cover = |private: &PrivateMounts| {
         shadowed.iter().try_for_each(|(pid, file)| {
             let own = PathBuf::from(format!("/proc/{pid}"));
@@ -93,6 +97,6 @@ pub(super) fn run(resolver: &Resolver, mut arguments: Arguments) -> Result<Outco
             if own.exists() { covered } else { Ok(()) }
         })
     };
-    let mut command = launch::command(resolver, "top", arguments.words());
-    launch::run(resolver, &mut command, if shadowed.is_empty() { None } else { Some(&cover) }).map(Outcome::Like)
+    let mut command = launch::command(env, "top", arguments.words());
+    launch::run(env, &mut command, if shadowed.is_empty() { None } else { Some(&cover) }).map(Outcome::Like)
 }

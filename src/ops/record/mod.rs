@@ -3,23 +3,22 @@
 pub(crate) mod sampler;
 mod writer;
 
-use super::watch::keeper::Upkeep;
-use super::watch::tracker::{self, WHILE_RECORDING};
-use super::{Outcome, cannot_write, inject, print_json};
+use super::{Outcome, print_json};
+use crate::env::Env;
 use crate::error::{Context, Error, Result, cause};
 use crate::log;
 use crate::perfdata::record::Change;
 use crate::perfdata::{Raw, kind};
 use crate::process::Process;
-use crate::process::boot::Boot;
+use crate::process::boot;
 use crate::process::events::Events;
-use crate::process::gvisor::Sandbox;
 use crate::process::procfs::Numbering;
 use crate::process::select::Selector;
-use crate::resolve::Resolver;
-use crate::sys::atomic::Output;
+use crate::stock_perf::{self, Route};
+use crate::sys::atomic::{Output, cannot_write};
 use crate::sys::process::{self, Signals};
 use crate::text::count;
+use crate::watch::{self, Upkeep, WHILE_RECORDING};
 use sampler::{CallGraph, EventSpec, Rate, Sampler, Target};
 use std::collections::BTreeSet;
 use std::ffi::OsString;
@@ -68,14 +67,14 @@ fn target(selector: &Selector, processes: &[Process]) -> Result<Target> {
 
 /// Starts sampling what runs already, and returns the processes as they are after that, so that
 /// nothing that is mapped in between goes unrecorded.
-fn attach(resolver: &Resolver, request: &Request) -> Result<(Vec<Process>, Target, Sampler)> {
-    let (mut processes, mut tries) = (request.selector.list(&resolver.proc, false)?, 0..8);
+fn attach(env: &Env, request: &Request) -> Result<(Vec<Process>, Target, Sampler)> {
+    let (mut processes, mut tries) = (request.selector.list(&env.proc, false)?, 0..8);
     loop {
         let target = target(&request.selector, &processes)?;
         let sampler = Sampler::open(&request.events, request.rate, request.call_graph, &target, request.pages)?;
         if !matches!(target, Target::Children) {
             sampler.events.enable().context(|| "cannot start sampling".into())?;
-            processes = request.selector.list(&resolver.proc, false)?;
+            processes = request.selector.list(&env.proc, false)?;
         }
         // Nothing says whether a thread that started meanwhile has inherited the events.
         let settled = match &target {
@@ -143,83 +142,76 @@ fn end(mut child: Child) {
     _ = child.kill().and_then(|()| child.wait());
 }
 
-pub(crate) fn run(resolver: &Resolver, request: &Request) -> Result<Outcome> {
+pub(crate) fn run(env: &Env, request: &Request) -> Result<Outcome> {
     let Request { selector, output, .. } = request;
     if Output::is_stream(output) {
         return Err(
             Error::usage("record writes a file, not a stream").help("for a pipe, use `perfmap-gen perf record -o -`")
         );
-    } else if resolver.proc.numbering == Numbering::Given {
+    } else if env.proc.numbering == Numbering::Given {
         let message = format!(
             "{} shows another pid namespace, and the kernel samples only by the pids of ours",
-            resolver.proc.path.display()
+            env.proc.path.display()
         );
         return Err(Error::new(message).help(
             "record from the host's pid namespace (in Kubernetes: hostPID), or use `watch` here and perf there",
         ));
     }
     let signals = Signals::catch().context(|| "cannot set up signals".into())?;
-    let (processes, target, Sampler { mut events, opened }) = attach(resolver, request)?;
-    if processes.iter().filter_map(Sandbox::of_sentry).any(|sandbox| sandbox.is_kvm()) {
-        log::warn(super::map::KVM);
-    }
+    let (processes, target, Sampler { mut events, opened }) = attach(env, request)?;
+    processes.iter().for_each(crate::observe::warn_of_platform);
     let (is_own_child, ends_with_them) = (matches!(target, Target::Children), matches!(target, Target::Threads(_)));
-    let (boot, failure) = (Boot::current(&resolver.proc), || cannot_write(output));
+    let (boot, failure) = (boot::current(&env.proc), || cannot_write(output));
     let (wake, waker) = UnixStream::pair().context(failure)?;
 
-    let (counts, status) =
-        tracker::with_tracker(resolver, selector.clone(), Upkeep::default(), WHILE_RECORDING, |tracker| {
-            tracker.listen(&processes, is_own_child);
-            tracker.add(&processes);
-            let mut child = if is_own_child { start(&request.command)? } else { None };
-            let mut writer = Writer::create(output, &opened)
-                .context(failure)
-                .inspect_err(|_| child.take().into_iter().for_each(end))?;
-            let mut records = Vec::new();
-            if opened.iter().any(|(attr, _)| attr.0.exclude_kernel() == 0) {
-                writer.describe_kernel(resolver, &boot, &mut records);
-            }
-            if !is_own_child {
-                let with_data = matches!(request.call_graph, Some(CallGraph::Dwarf(_)));
-                processes.iter().for_each(|process| writer.describe(process, with_data, &mut records));
-                child = start(&request.command)?;
-            }
-            let (started, stop) = (Instant::now(), AtomicBool::new(false));
-            let own = child.as_ref().filter(|_| is_own_child).and_then(|child| resolver.proc.process(child.id()).ok());
-            let (counts, status) = std::thread::scope(|scope| {
-                let pump = scope
-                    .spawn(|| writer.append(&mut records).and_then(|()| pump(&mut events, &mut writer, &wake, &stop)));
-                tracker.add(own.as_slice());
-                let status: Option<ExitStatus> = loop {
-                    let left = request.duration.unwrap_or(Duration::MAX).saturating_sub(started.elapsed());
-                    let interrupted = signals.stop_requested();
-                    let status = child.as_mut().and_then(|child| child.try_wait().ok()?);
-                    if interrupted
-                        || left.is_zero()
-                        || status.is_some()
-                        || pump.is_finished()
-                        || (ends_with_them && tracker.is_idle())
-                    {
-                        break status.filter(|_| !interrupted);
-                    }
-                    tracker.step(&[signals.as_fd()], left);
-                };
-                stop.store(true, SeqCst);
-                drop(waker);
-                (pump.join().unwrap_or_else(|_| Err(std::io::Error::other("the writing thread ended"))), status)
-            });
-            tracker.catch_up();
-            child
-                .filter(|_| status.is_none())
-                .and_then(|mut child| matches!(child.try_wait(), Ok(None)).then_some(child))
-                .into_iter()
-                .for_each(end);
-            let counts = counts.and_then(|counts| writer.finish(&boot).map(|()| counts));
-            Ok((
-                counts.context(failure).map_err(|error| error.detail("what was written before that is readable"))?,
-                status,
-            ))
-        })?;
+    let (counts, status) = watch::with_tracker(env, selector.clone(), Upkeep::default(), WHILE_RECORDING, |tracker| {
+        tracker.listen(&processes, is_own_child);
+        tracker.add(&processes);
+        let mut child = if is_own_child { start(&request.command)? } else { None };
+        let mut writer =
+            Writer::create(output, &opened).context(failure).inspect_err(|_| child.take().into_iter().for_each(end))?;
+        let mut records = Vec::new();
+        if opened.iter().any(|(attr, _)| attr.0.exclude_kernel() == 0) {
+            writer.describe_kernel(env, &boot, &mut records);
+        }
+        if !is_own_child {
+            let with_data = matches!(request.call_graph, Some(CallGraph::Dwarf(_)));
+            processes.iter().for_each(|process| writer.describe(process, with_data, &mut records));
+            child = start(&request.command)?;
+        }
+        let (started, stop) = (Instant::now(), AtomicBool::new(false));
+        let own = child.as_ref().filter(|_| is_own_child).and_then(|child| env.proc.process(child.id()).ok());
+        let (counts, status) = std::thread::scope(|scope| {
+            let pump =
+                scope.spawn(|| writer.append(&mut records).and_then(|()| pump(&mut events, &mut writer, &wake, &stop)));
+            tracker.add(own.as_slice());
+            let status: Option<ExitStatus> = loop {
+                let left = request.duration.unwrap_or(Duration::MAX).saturating_sub(started.elapsed());
+                let interrupted = signals.stop_requested();
+                let status = child.as_mut().and_then(|child| child.try_wait().ok()?);
+                if interrupted
+                    || left.is_zero()
+                    || status.is_some()
+                    || pump.is_finished()
+                    || (ends_with_them && tracker.is_idle())
+                {
+                    break status.filter(|_| !interrupted);
+                }
+                tracker.step(&[signals.as_fd()], left);
+            };
+            stop.store(true, SeqCst);
+            drop(waker);
+            (pump.join().unwrap_or_else(|_| Err(std::io::Error::other("the writing thread ended"))), status)
+        });
+        tracker.catch_up();
+        child
+            .filter(|_| status.is_none())
+            .and_then(|mut child| matches!(child.try_wait(), Ok(None)).then_some(child))
+            .into_iter()
+            .for_each(end);
+        let counts = counts.and_then(|counts| writer.finish(&boot).map(|()| counts));
+        Ok((counts.context(failure).map_err(|error| error.detail("what was written before that is readable"))?, status))
+    })?;
     drop(processes);
 
     if counts.lost > 0 {
@@ -228,7 +220,7 @@ pub(crate) fn run(resolver: &Resolver, request: &Request) -> Result<Outcome> {
             count(counts.lost, "record")
         ));
     }
-    let summary = inject::in_place(resolver, output).map_err(|error| {
+    let summary = stock_perf::in_place(env, output, Route::Cache, |_| Ok(())).map_err(|error| {
         error.detail(format!(
             "{} is written, and needs `perfmap-gen inject` with a writable --store and --buildid-dir",
             output.display()
@@ -242,5 +234,7 @@ pub(crate) fn run(resolver: &Resolver, request: &Request) -> Result<Outcome> {
         log::info(format!("wrote {}: {}, {} lost", output.display(), count(counts.samples, "sample"), counts.lost));
         summary.tell(&output.display().to_string());
     }
-    Ok(status.filter(|status| !status.success()).map_or_else(|| summary.outcome(), Outcome::Like))
+    Ok(status
+        .filter(|status| !status.success())
+        .map_or_else(|| Outcome::complete_if(summary.is_complete()), Outcome::Like))
 }

@@ -1,15 +1,15 @@
 //! An ordinary perf.data file that is readable at every moment.
 
 use crate::addr::{Address, FileOffset, ProcessAddr, Span};
-use crate::id::Pid;
+use crate::env::Env;
+use crate::id::{Boot, Pid};
 use crate::perfdata::attr::Event;
 use crate::perfdata::features::{self, KERNEL};
 use crate::perfdata::header::Header;
 use crate::perfdata::record::{self, Mmap};
 use crate::perfdata::{Mode, kind, pair, put_record, words};
 use crate::process::Process;
-use crate::process::boot::{self, Boot};
-use crate::resolve::Resolver;
+use crate::process::boot;
 use crate::store::Store;
 use crate::symbols::kallsyms;
 use crate::sys::atomic::Draft;
@@ -58,25 +58,24 @@ impl Writer {
         process.threads().iter().for_each(|(tid, comm)| record::write_comm(out, pid, *tid, comm, &self.trailer));
         let all = process.mappings().unwrap_or_default();
         for mapping in all.iter().filter(|mapping| mapping.executable || (data && mapping.inode.number != 0)) {
-            mapping.record(pid, &self.trailer).write(out);
+            Mmap::of_mapping(mapping, pid, &self.trailer).write(out);
         }
     }
 
     /// The records for the kernel, its modules and its BPF programs.
-    pub fn describe_kernel(&self, resolver: &Resolver, boot: &Boot, out: &mut Vec<u8>) {
+    pub fn describe_kernel(&self, env: &Env, boot: &Boot, out: &mut Vec<u8>) {
         let mut add = |span: Span<ProcessAddr>, offset: u64, name: String| {
             Mmap::new(Pid::MAX, Mode::Kernel, span, FileOffset(offset), Name::new(name), &self.trailer).write(out);
         };
         // The store's copy is a hundred times quicker to read than the kernel's.
-        let stored =
-            resolver.save_kallsyms(false).ok().and_then(|()| Store::kallsyms(&resolver.store().ok()?.boot_folder()));
-        let list = stored.or_else(|| boot.kernel_text.and(resolver.proc.read("kallsyms").ok())).unwrap_or_default();
+        let stored = env.save_kallsyms().ok().and_then(|()| Store::kallsyms(&env.store().ok()?.boot_folder()));
+        let list = stored.or_else(|| boot.kernel_text.and(env.proc.read("kallsyms").ok())).unwrap_or_default();
         let end = memchr::memmem::find(&list, b" _etext\n").and_then(|at| {
             kallsyms::parse_line(&list[memchr::memrchr(b'\n', &list[..at]).map_or(0, |start| start + 1)..at + 7])
         });
         let start = boot.kernel_text.unwrap_or_default();
         add(Span { start, end: end.map_or(start, |end| ProcessAddr(end.addr.0)) }, start.0, format!("{KERNEL}_text"));
-        for line in lines(&resolver.proc.read("modules").unwrap_or_default()) {
+        for line in lines(&env.proc.read("modules").unwrap_or_default()) {
             // name, size, users, dependants, state, address
             let fields: Vec<_> = std::iter::successors(Some(word(line)), |(_, rest)| Some(word(rest)))
                 .map(|(field, _)| field)

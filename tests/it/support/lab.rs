@@ -1,6 +1,6 @@
 //! A folder to work in, with a home, a store and a perf cache of its own.
 
-use super::{Names, parse_map, perfs, skip, wait_until};
+use super::{Names, parse_map, perfs, skip, tell, wait_until};
 use std::cell::{Cell, RefCell};
 use std::fs::{self, File};
 use std::io::Write;
@@ -147,13 +147,17 @@ impl Lab {
     /// Makes perf.data from these pids with stock perf.
     #[track_caller]
     pub fn record(&self, pids: impl std::fmt::Display, options: &str) {
-        // perf misses a thread that starts while it attaches, and a busy machine may starve the others.
-        for _ in 0..3 {
+        let record = || {
             self.sh(&format!("$PERF record $SAMPLING {options} -o perf.data -p {pids} -- sleep 0.5"));
             let stats = self.run("$PERF report --stats -i perf.data | awk '/ SAMPLE events/ && !n++ { print $3 }'");
-            if stats.stdout.trim().parse().is_ok_and(|samples: u32| samples >= 300) {
-                break;
-            }
+            stats.stdout.trim().parse::<u32>().unwrap_or(0)
+        };
+        // perf misses a thread that starts while it attaches, and a busy machine may starve the others.
+        let first = record();
+        if first < 300 {
+            tell(&format!("stock perf took {first} samples, so it records again"));
+            let second = record();
+            assert!(second >= 300, "stock perf took only {first} and {second} samples");
         }
     }
 
@@ -172,7 +176,15 @@ impl Lab {
     #[track_caller]
     pub fn injected(&self, options: &str) -> Names {
         print!("{}", self.sh(&format!("perfmap-gen inject -i perf.data -o fixed.data {options}")).stderr);
+        self.assert_parity("fixed.data");
         self.names("fixed.data")
+    }
+
+    /// Stock perf has every name that we have, and no other.
+    #[track_caller]
+    pub fn assert_parity(&self, recording: &str) {
+        let parity = self.run(&format!("perfmap-gen parity --json -i {recording}")).json();
+        assert!(parity["counts"]["conflict"] == 0 && parity["counts"]["only_ours"] == 0, "{parity:#}");
     }
 
     /// The main job, for a running process.

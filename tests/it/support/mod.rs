@@ -10,12 +10,16 @@ pub use names::Names;
 use std::io::Write;
 use std::time::{Duration, Instant};
 
+/// Prints past the harness, which hides the output of tests that pass.
+pub fn tell(what: &str) {
+    let test = std::thread::current().name().unwrap_or_default().to_owned();
+    std::io::stderr().write_all(format!("{test}: {what}\n").as_bytes()).unwrap();
+}
+
 /// Says that a test cannot run here. In CI that is a failure.
 pub fn skip(why: &str) {
-    let test = std::thread::current().name().unwrap_or_default().to_owned();
-    assert!(std::env::var_os("CI").is_none(), "{test} would be skipped: {why}");
-    // Past the harness, which hides the output of tests that pass.
-    std::io::stderr().write_all(format!("skipped {test}: {why}\n").as_bytes()).unwrap();
+    assert!(std::env::var_os("CI").is_none(), "it would be skipped: {why}");
+    tell(&format!("skipped: {why}"));
 }
 
 /// A new [`Lab`], or an early return if one of the programs, or `root`, is not to be had.

@@ -1,0 +1,13 @@
+//! A recording: its files, its timeline, and where its samples are.
+
+mod cursor;
+mod files;
+mod session;
+pub(crate) mod spots;
+pub(crate) mod timeline;
+mod usage;
+
+pub(crate) use cursor::Cursor;
+pub(crate) use files::{Input, MAIN_PART, Recording, part_number, spool, switched_files, unreadable};
+pub(crate) use session::Session;
+pub(crate) use usage::Usage;

@@ -1,0 +1,79 @@
+//! The questions that the judge may ask. Whoever answers them does the I/O, and decides nothing.
+
+use super::candidate::{Candidate, Candidates, Found, Wanted};
+use super::clocks::Clocks;
+use crate::blob::Blob;
+use crate::elf::Elf;
+use crate::history::History;
+use crate::id::{Boot, BuildId, Digest, Pid, ProcessId};
+use crate::reason::Miss;
+use crate::symbols::Binary;
+use crate::text::Name;
+use std::rc::Rc;
+use std::sync::Arc;
+
+/// The machine that we run on.
+pub(crate) struct Machine {
+    pub boot: Boot,
+    pub hostname: String,
+    /// Our own pid, then our parent's, and so on.
+    pub us: Vec<Pid>,
+}
+
+/// Where a history is from.
+#[derive(Clone, PartialEq, Eq)]
+pub(crate) enum Source {
+    /// A look just now, at a process that started at this wall time.
+    Live { started: i64 },
+    /// A snapshot of the boot with this ID.
+    Stored { boot: String },
+}
+
+pub(crate) struct Testimony {
+    pub history: History,
+    pub from: Source,
+    pub jit: Option<Arc<Binary>>,
+}
+
+/// A search for a file that is no longer mapped, or not where we can see it.
+pub(crate) struct Search<'a> {
+    pub wanted: &'a Wanted,
+    pub build_id: Option<BuildId>,
+    /// The closest relative of the process that is still alive.
+    pub near: Option<ProcessId>,
+}
+
+/// What perf's cache has under a build ID.
+#[derive(Default)]
+pub(crate) struct Cached {
+    pub binary: Option<Candidate>,
+    pub debug: Option<Elf>,
+}
+
+pub(crate) trait Evidence {
+    fn machine(&self) -> &Machine;
+    /// `clock` is the recording's, unless that is perf's default.
+    fn clocks(&self, clock: Option<i32>) -> Clocks;
+    /// A look at the process that has this pid now.
+    fn look(&self, pid: Pid) -> Option<Testimony>;
+    /// The snapshots of all that have had this pid, in the boots that are `wanted`.
+    fn snapshots(&self, pid: Pid, wanted: &dyn Fn(&Boot) -> bool) -> Vec<Testimony>;
+    /// The stubs that a sentry has been seen with.
+    fn stubs(&self, sentry: ProcessId) -> Vec<Pid>;
+    /// Offers each place's candidates to `choose`, and makes a binary of its choice.
+    fn search(
+        &self,
+        search: &Search<'_>,
+        choose: &dyn Fn(Candidates<'_>) -> Result<Found, Miss>,
+    ) -> Result<(Found, Arc<Binary>), Miss>;
+    /// The file at a path on the host, if there is one.
+    fn on_host(&self, path: &Name) -> Option<Rc<Candidate>>;
+    fn in_cache(&self, id: BuildId) -> Rc<Cached>;
+    /// One of our own entries in perf's cache, if it is there and whole.
+    fn entry(&self, id: BuildId) -> Option<Arc<Binary>>;
+    fn digest(&self, file: &Blob) -> Option<Digest>;
+    /// The map that a JIT wrote in our own /tmp between two wall times.
+    fn host_map(&self, pid: Pid, started: i64, ended: i64) -> Option<Arc<Binary>>;
+    /// Makes the next questions look again, for a recording that is still going on.
+    fn forget(&mut self);
+}

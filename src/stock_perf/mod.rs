@@ -1,0 +1,124 @@
+//! Gives stock perf the names: what it would do unaided, the plan to change that, and carrying it out.
+
+pub(crate) mod launch;
+pub(crate) mod map;
+mod map_route;
+pub(crate) mod naming;
+pub(crate) mod plan;
+pub(crate) mod publish;
+pub(crate) mod stream;
+mod summary;
+pub(crate) mod unaided;
+pub(crate) mod write;
+
+use crate::env::Env;
+use crate::error::Result;
+use crate::id::BuildId;
+use crate::perfdata::record::FileId;
+use crate::reason::Taken;
+use crate::recording::{Recording, Usage};
+use crate::replay::Replay;
+use crate::store::perf_cache::PerfCache;
+use plan::{Action, Choice, Plan, Planner, Reader};
+use publish::Publisher;
+use rustc_hash::FxHashSet;
+use std::path::Path;
+use summary::Counts;
+pub(crate) use summary::Summary;
+
+/// How perf gets the names.
+#[derive(Clone, Copy)]
+pub(crate) enum Route<'a> {
+    Cache,
+    MapFile,
+    /// Through this cache, on another machine.
+    Pack(&'a PerfCache),
+}
+
+pub(crate) struct Prepared {
+    pub edits: Plan,
+    /// The cache entries that the edited recording needs.
+    pub entries: FxHashSet<BuildId>,
+    pub summary: Summary,
+}
+
+/// The steps that the user has taken for this recording.
+pub(crate) fn taken(env: &Env, replay: &Replay<'_>) -> Taken {
+    Taken { watching: replay.was_watched(), ..env.locator.taken() }
+}
+
+/// Fills perf's cache, or writes the maps, and returns the edits that refer to them.
+pub(crate) fn prepare(env: &Env, recording: &Recording, replay: &Replay<'_>, route: Route<'_>) -> Result<Prepared> {
+    let (cache, reader) =
+        if let Route::Pack(cache) = route { (cache, Reader::Elsewhere) } else { (&env.cache, Reader::Here) };
+    let mut usage = Usage::of(recording, &replay.session)?;
+    if !usage.is_complete && (reader == Reader::Elsewhere || callers_are_cheaper(recording, replay, &usage)) {
+        usage = usage.with_callers(recording, &replay.session)?;
+    }
+    let (mut planner, mut publisher) = (Planner::default(), Publisher::new(env, cache));
+    let mut choice = planner.choose(replay, Some(&usage), reader);
+    if matches!(route, Route::MapFile) {
+        choice.by_map = map_route::write(env, replay, &choice, &usage)?;
+    }
+    let edits = carry_out(replay, &mut planner, &choice, &mut publisher)?;
+    let earlier = choice.with(Action::Keep).filter_map(|id| match replay.timeline().map(id).record.file {
+        FileId::Build(id) if id.is_derived() => Some(id),
+        _ => None,
+    });
+    let mut counts = Counts::default();
+    counts.add(replay, &usage, &publisher);
+    let summary = counts.summary(replay.session.samples, planner.changed, taken(env, replay));
+    Ok(Prepared { edits, entries: publisher.entries().chain(earlier).collect(), summary })
+}
+
+/// Whether reading the call chains costs less than handing over each binary that may be in one.
+fn callers_are_cheaper(recording: &Recording, replay: &Replay<'_>, usage: &Usage) -> bool {
+    let (timeline, sampled) = (replay.timeline(), usage.by_mapping());
+    let sampled: FxHashSet<_> = sampled.keys().map(|&id| &timeline.map(id).record.name).collect();
+    let records = usage
+        .relevant(timeline)
+        .into_iter()
+        .flat_map(|image| &timeline.image(image).maps)
+        .map(|&id| &timeline.map(id).record);
+    let others: FxHashSet<_> = records
+        .filter(|record| !sampled.contains(&record.name))
+        .map(|record| (&record.name, record.span.len()))
+        .collect();
+    // A byte of code costs about as much as ten of a recording.
+    let code =
+        others.iter().filter(|(name, _)| name.starts_with(b"/") && !name.starts_with(b"//")).map(|(_, len)| *len);
+    code.fold(0, u64::saturating_add) > recording.parts.iter().map(|(_, part)| part.file.len() / 10).sum()
+}
+
+fn carry_out(
+    replay: &Replay<'_>,
+    planner: &mut Planner,
+    choice: &Choice,
+    publisher: &mut Publisher<'_>,
+) -> Result<Plan> {
+    let timeline = replay.timeline();
+    let by_cache = |id: &crate::recording::timeline::MapId| {
+        let image = timeline.map(*id).image;
+        let mut images = [&image].into_iter().chain(choice.workers.get(&image).into_iter().flatten());
+        images.any(|&image| !choice.by_map.contains(&timeline.image(image).pid))
+    };
+    let verdicts: Vec<_> = choice.with(Action::HandOver).filter(by_cache).map(|id| replay.verdicts(id)).collect();
+    publisher.unwinds = replay.session.facts.events.copy_stacks();
+    publisher.publish(verdicts.iter().flat_map(|verdicts| verdicts.placements()))?;
+    Ok(planner.edits(replay, choice, &|placed| publisher.entry(placed)))
+}
+
+/// Fixes a finished recording where it is. `check` may object before anything is written.
+pub(crate) fn in_place(
+    env: &Env,
+    path: &Path,
+    route: Route<'_>,
+    check: impl FnOnce(&Replay<'_>) -> Result<()>,
+) -> Result<Summary> {
+    write::check_closed(env, path)?;
+    let (recording, session) = Recording::open(path)?;
+    let replay = crate::evidence::replay(env, session);
+    let Prepared { edits, summary, .. } = prepare(env, &recording, &replay, route)?;
+    check(&replay)?;
+    write::in_place(&recording, &edits, path).map(|()| summary)
+}

@@ -1,0 +1,143 @@
+//! How much of a recording stock perf names, and why not the rest.
+
+use super::publish::Publisher;
+use crate::log;
+use crate::mapping::display_name;
+use crate::reason::{Reason, Taken};
+use crate::recording::Usage;
+use crate::replay::Replay;
+use crate::text::{count, percent};
+use serde::Serialize;
+use std::collections::BTreeMap;
+
+/// The samples, by what became of them.
+#[derive(Default)]
+pub(super) struct Counts {
+    kernel: u64,
+    named: u64,
+    unnamed: BTreeMap<(String, Reason), u64>,
+}
+
+impl Counts {
+    pub fn add(&mut self, replay: &Replay<'_>, usage: &Usage, publisher: &Publisher<'_>) {
+        self.kernel += usage.kernel;
+        self.add_unnamed("[unknown]".into(), Reason::NotMapped, usage.unmapped);
+        for (id, hits) in usage.by_mapping() {
+            let verdicts = replay.verdicts(id);
+            for verdict in &verdicts.0 {
+                let inside = &hits[hits.partition_point(|hit| hit.0 < verdict.span.start)
+                    ..hits.partition_point(|hit| hit.0 < verdict.span.end)];
+                let samples = inside.iter().map(|(_, samples)| samples).sum();
+                match &verdict.outcome {
+                    _ if samples == 0 => {}
+                    Err(miss) => {
+                        self.add_unnamed(display_name(&replay.timeline().map(id).record.name), miss.reason, samples)
+                    }
+                    Ok(placed) if publisher.has_failed(placed) => {
+                        self.add_unnamed(placed.name.to_string(), Reason::NotElf, samples)
+                    }
+                    Ok(placed) => {
+                        let table = placed.binary.shown_already().unwrap_or_else(|| placed.binary.table());
+                        let entry = |addr: u64| table.find(placed.addr(addr - verdict.span.start.0)?);
+                        let named =
+                            inside.iter().filter(|(addr, _)| entry(addr.0).is_some_and(|entry| entry.is_named()));
+                        let named: u64 = named.map(|(_, samples)| samples).sum();
+                        self.named += named;
+                        self.add_unnamed(placed.name.to_string(), Reason::NoSymbol, samples - named);
+                    }
+                }
+            }
+        }
+    }
+
+    fn add_unnamed(&mut self, path: String, reason: Reason, samples: u64) {
+        if samples > 0 {
+            *self.unnamed.entry((path, reason)).or_default() += samples;
+        }
+    }
+
+    pub fn summary(self, samples: u64, rewritten_mappings: u64, taken: Taken) -> Summary {
+        let gaps = self.unnamed.into_iter().map(|((path, reason), samples)| Gap {
+            path,
+            samples,
+            reason,
+            next_step: reason.next_step(taken),
+        });
+        let mut gaps: Vec<_> = gaps.collect();
+        gaps.sort_by_key(|gap| std::cmp::Reverse(gap.samples));
+        let (nameless, missing): (Vec<_>, _) = gaps.into_iter().partition(|gap| gap.reason == Reason::NoSymbol);
+        let (user, available_samples) =
+            (samples - self.kernel, self.named + nameless.iter().map(|gap| gap.samples).sum::<u64>());
+        Summary {
+            samples,
+            kernel_samples: self.kernel,
+            named_samples: self.named,
+            named_percent: percent(self.named, user),
+            available_samples,
+            available_percent: percent(available_samples, user),
+            rewritten_mappings,
+            missing,
+            nameless,
+        }
+    }
+}
+
+#[derive(Serialize)]
+struct Gap {
+    path: String,
+    samples: u64,
+    reason: Reason,
+    next_step: &'static str,
+}
+
+#[derive(Serialize)]
+pub(crate) struct Summary {
+    pub samples: u64,
+    pub kernel_samples: u64,
+    /// User-space samples that perf now gives a function's name.
+    named_samples: u64,
+    named_percent: f64,
+    /// User-space samples whose binary perf now has.
+    available_samples: u64,
+    available_percent: f64,
+    rewritten_mappings: u64,
+    /// The binaries that are not there, and those that lack a sampled function's name. Most samples first.
+    missing: Vec<Gap>,
+    nameless: Vec<Gap>,
+}
+
+impl Summary {
+    pub fn is_complete(&self) -> bool {
+        self.missing.is_empty()
+    }
+
+    pub fn tell(&self, name: &str) {
+        const MOST: usize = 8;
+        let (user, changed) = (self.samples - self.kernel_samples, self.rewritten_mappings);
+        let done =
+            if changed == 0 { "nothing to rewrite".into() } else { format!("rewrote {}", count(changed, "mapping")) };
+        // Rounded down, so that 100% means all.
+        let [named, available] =
+            [self.named_percent, self.available_percent].map(|share| (share * 10.0).floor() / 10.0);
+        let mut line = format!("{name}: {done}; perf names {named:.1}% of {}", count(user, "user-space sample"));
+        // Beside many fewer names, a high share of binaries would only mislead.
+        if available - named < 2.0 {
+            line += &format!("; the binary is available for {available:.1}%");
+        }
+        log::info(line);
+        let mut gaps: Vec<_> = self.missing.iter().map(|gap| ("missing for", gap)).collect();
+        gaps.extend(
+            self.nameless.iter().filter(|gap| percent(gap.samples, user) >= 0.5).map(|gap| ("no name for", gap)),
+        );
+        gaps.sort_by_key(|(_, gap)| std::cmp::Reverse(gap.samples));
+        let mut advised = indexmap::IndexSet::new();
+        for (what, Gap { path, samples, reason, next_step }) in gaps.iter().take(MOST) {
+            log::info(format!("  {what} {:5.1}%  {path}: {reason}", percent(*samples, user)));
+            advised.insert(next_step);
+        }
+        if gaps.len() > MOST {
+            log::info(format!("  and {} more, which `perfmap-gen explain -i` lists", gaps.len() - MOST));
+        }
+        advised.iter().for_each(|step| log::info(format!("  next: {step}")));
+    }
+}

@@ -1,0 +1,47 @@
+//! What `watch` counts.
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+#[derive(Default)]
+pub(crate) struct Counters {
+    pub processes: AtomicU64,
+    pub snapshots: AtomicU64,
+    pub maps: AtomicU64,
+    pub missing: AtomicU64,
+    pub skipped: AtomicU64,
+    pub lost_events: AtomicU64,
+    pub injected: AtomicU64,
+    pub errors: AtomicU64,
+    pub store_bytes: AtomicU64,
+}
+
+impl Counters {
+    pub fn add(counter: &AtomicU64, count: u64) {
+        counter.fetch_add(count, Relaxed);
+    }
+
+    pub fn set(gauge: &AtomicU64, value: u64) {
+        gauge.store(value, Relaxed);
+    }
+
+    /// In Prometheus's text format.
+    pub(super) fn text(&self) -> String {
+        let all = [
+            ("processes", &self.processes, "Processes being watched."),
+            ("store_bytes", &self.store_bytes, "Size of the store."),
+            ("snapshots_total", &self.snapshots, "Snapshots written."),
+            ("maps_total", &self.maps, "Map files written."),
+            ("missing_total", &self.missing, "Mappings whose binary was not found."),
+            ("skipped_total", &self.skipped, "Looks at a process that were refused."),
+            ("lost_events_total", &self.lost_events, "Records that the kernel dropped."),
+            ("injected_total", &self.injected, "Recordings fixed."),
+            ("errors_total", &self.errors, "Writes that failed."),
+        ];
+        let lines = all.map(|(name, value, help)| {
+            let (kind, name) =
+                (if name.ends_with("_total") { "counter" } else { "gauge" }, format!("perfmap_gen_{name}"));
+            format!("# HELP {name} {help}\n# TYPE {name} {kind}\n{name} {}\n", value.load(Relaxed))
+        });
+        lines.concat()
+    }
+}

@@ -1,0 +1,9 @@
+//! The loop that keeps snapshots of processes, for `watch` and beside a recording.
+
+mod counters;
+mod keeper;
+mod tracker;
+
+pub(crate) use counters::Counters;
+pub(crate) use keeper::Upkeep;
+pub(crate) use tracker::{WHILE_RECORDING, with_tracker};
