@@ -56,7 +56,7 @@ impl Backing {
         let pools = ["memfd:runsc-memory", ".gvisor.filestore", "runsc-filestore"];
         let starts = |name: &[u8], prefixes: &[&str]| prefixes.iter().any(|prefix| name.starts_with(prefix.as_bytes()));
         match &**name {
-            b"[vdso]" => Self::Vdso,
+            whole if whole.starts_with(b"[vdso]") => Self::Vdso,
             whole if whole.is_empty() || starts(whole, &anonymous) => Self::Anonymous,
             [b'[', ..] => Self::Kernel,
             whole if whole.rsplit(|&byte| byte == b'/').next().is_some_and(|base| starts(base, &pools)) => Self::Pool,

@@ -69,7 +69,7 @@ impl Mmap {
 
     /// Whether `perf inject --jit` made it, for one of the files that it writes.
     pub fn is_from_jitdump(&self) -> bool {
-        self.name.ends_with(b".so") && self.name.base().starts_with(b"jitted-")
+        is_jitted(&self.name)
     }
 
     pub fn backing(&self) -> Backing {
@@ -97,6 +97,10 @@ impl Mmap {
         let name = until_nul(body.0);
         let (span, tail) =
             (Span::sized(ProcessAddr(start), len), body.at((name.len() + 1).next_multiple_of(8)).0.into());
+        if is_jitted(name) {
+            // perf makes that up.
+            file = file.without_generation();
+        }
         Some(Self {
             pid,
             tid,
@@ -158,6 +162,10 @@ impl Mmap {
         let access = words(&[pair(self.protection, self.flags)]);
         put_record(out, kind::MMAP2, misc, &[&place, &identity, &access, &padded(&self.name, 8), &self.tail])
     }
+}
+
+fn is_jitted(path: &[u8]) -> bool {
+    path.ends_with(b".so") && path.rsplit(|&byte| byte == b'/').next().is_some_and(|base| base.starts_with(b"jitted-"))
 }
 
 /// A record that changes what later samples mean.

@@ -13,7 +13,7 @@ use super::candidate::{Candidate, Flaw, Origin, Wanted, mismatch};
 use super::clocks::Clocks;
 use super::evidence::{Search, Source};
 use super::witness::{Witness, any_is_at, is_random};
-use crate::addr::{Address, PAGE};
+use crate::addr::{Address, PAGE, Span};
 use crate::elf::Elf;
 use crate::history::{Look, Seen};
 use crate::id::{BuildId, generations_agree};
@@ -214,7 +214,10 @@ impl Trial<'_> {
         // The binary need not start where its file does, and then the file's build ID is not its own.
         let (offset, is_inside) =
             (placed.offset.plus(record.offset.since(mapping.offset)), placed.offset != mapping.offset);
-        if is_inside && offset.0.checked_add(record.span.len()).is_none_or(|end| end >= elf.blob.len() + PAGE) {
+        let in_file = Span::sized(offset, record.span.len());
+        if !elf.loads().any(|segment| segment.in_file().overlaps(in_file))
+            || (is_inside && in_file.end.0 >= elf.blob.len() + PAGE)
+        {
             return None;
         }
         let by_id = || self.build_id().filter(|_| !is_inside).map(|(id, proof)| elf.has_build_id(id).then_some(proof));
@@ -285,8 +288,9 @@ impl Trial<'_> {
     fn may_be_seen_by(&self, witness: &Witness, seen: &Seen) -> bool {
         let (clocks, looks) = (self.replay.clocks(), witness.looks_at(seen));
         let end = self.replay.in_use(self.id).during.map_or(i64::MAX, |(_, end)| end);
-        // Snapshots from before files' times were kept have no other way to speak of the past.
-        let is_early = |look: &Look| look.wall.is_none() || clocks.of_look(look).earliest <= end;
+        // A binary inside another file has no times, nor has any in a snapshot from before they were kept.
+        let is_inside = seen.region.outcome.as_ref().is_ok_and(|placed| placed.offset != seen.region.mapping.offset);
+        let is_early = |look: &Look| is_inside || look.wall.is_none() || clocks.of_look(look).earliest <= end;
         looks.first().is_some_and(is_early)
             && looks.last().is_some_and(|look| clocks.of_look(look).latest >= self.time as i64)
     }

@@ -42,7 +42,9 @@ pub(crate) fn visibility(replay: &Replay<'_>, id: MapId) -> PerfVisibility {
         (FileId::Build(id), _) if id.is_derived() => {
             return if replay.evidence.entry(id).is_some() { Sees } else { Blind };
         }
-        (_, Backing::Vdso) => return if replay.is_local() { Sees } else { Blind },
+        (_, Backing::Vdso) if !replay.is_local() => return Blind,
+        // perf reads its own vDSO, for a 32-bit process too.
+        (_, Backing::Vdso) => return if record.span.start.0 >> 32 == 0 { Misled } else { Sees },
         (_, Backing::File) if !reads_map(record) => {}
         _ => return Blind,
     }

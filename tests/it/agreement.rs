@@ -125,11 +125,15 @@ fn an_inlined_function_from_a_dwz_file() {
         __attribute__((noinline)) void outer(void) { helper(&big); }
         int main(void) { for (;;) { outer(); sink += STEP; } }",
     );
-    lab.sh("cc -O2 -g -DSTEP=1 app.c -o app; cc -O2 -g -DSTEP=2 app.c -o twin; dwz -m common -M $PWD/common app twin");
+    lab.sh("cc -O2 -g -DSTEP=1 app.c -o app; cp app plain; cc -O2 -g -DSTEP=2 app.c -o twin; dwz -m common -M $PWD/common app twin");
     lab.with_each_perf(|| {
         lab.sh("perfmap-gen perf record $SAMPLING -F 199 --call-graph dwarf -o perf.data -- sh -c 'timeout 0.4 ./app; true'");
         let stacks = lab.sh("$PERF script -F ip,sym --inline | awk '{ print $2 }'").stdout;
-        assert!(stacks.contains("helper\nouter\n") && !stacks.contains("outer\nouter\n"), "{stacks:.300}");
+        // Not every build of perf shows inlined calls, even for ordinary DWARF.
+        let plain = lab.sh("$PERF record $SAMPLING -F 199 --call-graph dwarf -o plain.data -- sh -c 'timeout 0.2 ./plain; true'
+            $PERF script -F ip,sym --inline -i plain.data").stdout;
+        assert_eq!(stacks.contains("helper\nouter\n"), plain.contains("helper"), "{stacks:.300}");
+        assert!(stacks.contains("outer\nmain\n") && !stacks.contains("outer\nouter\n"), "{stacks:.300}");
         lab.sh("perfmap-gen report --inline").prints("helper (inlined)");
     });
 }
