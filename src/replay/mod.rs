@@ -119,7 +119,7 @@ impl<'a> Replay<'a> {
     }
 
     /// Whether nothing rules out the running boot.
-    fn may_be_local(&self) -> bool {
+    pub fn may_be_local(&self) -> bool {
         let boot = &self.evidence.machine().boot;
         // perf's clock counts from about the boot, and an hour allows for any drift.
         let is_after =
@@ -218,8 +218,10 @@ impl<'a> Replay<'a> {
             (FileId::Build(derived), _) if derived.is_derived() => whole(self.injected(id, derived)),
             (_, Backing::Kernel) => whole(Err(Reason::NotElf.into())),
             (_, Backing::File | Backing::Vdso) => whole(self.file(id)),
-            (FileId::Inode { .. } | FileId::Build(_), Backing::Anonymous)
-                if let Ok(placed) = self.seen_in_place(id) =>
+            // Memory that never had a file has its address for an offset.
+            (_, Backing::Anonymous)
+                if record.offset.0 != record.span.start.0
+                    && let Ok(placed) = self.seen_in_place(id) =>
             {
                 whole(Ok(placed))
             }

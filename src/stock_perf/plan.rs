@@ -6,6 +6,7 @@ use super::unaided::{self, PerfVisibility, visibility};
 use crate::addr::ProcessAddr;
 use crate::elf::compare::same_program;
 use crate::id::{BuildId, Pid};
+use crate::log;
 use crate::mapping::{Backing, UNVERIFIED};
 use crate::perfdata::record::{FileId, Mmap};
 use crate::perfdata::rewrite::Edits;
@@ -18,6 +19,9 @@ use crate::text::Name;
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::collections::BTreeMap;
 use std::sync::Arc;
+
+const MAY_MISLEAD: &str = "the recording is from another machine or boot, and perf may take this machine's files for \
+                           its missing binaries; give perf `--symfs /none` to prevent that";
 
 /// The edits for each part of a recording.
 pub(crate) type Plan = BTreeMap<usize, Edits>;
@@ -95,6 +99,8 @@ impl Planner {
             (Some(hits), Reader::Here) => agreed(replay, hits),
             _ => FxHashSet::default(),
         };
+        // One from another machine changes only to gain a binary, so that it can still be fixed where it was made.
+        let is_visitor = reader == Reader::Here && !replay.may_be_local();
         let mut actions = BTreeMap::new();
         for id in used {
             let (record, verdicts) = (&timeline.map(id).record, replay.verdicts(id));
@@ -103,11 +109,14 @@ impl Planner {
             let action = match verdicts.placements().next() {
                 Some(_) if is_ready && visibility(replay, id) == PerfVisibility::Sees => Action::Keep,
                 Some(placed) if agreed.contains(&Arc::as_ptr(&placed.binary)) => Action::Keep,
+                Some(_) if is_visitor && visibility(replay, id) == PerfVisibility::Sees => Action::Keep,
                 Some(_) => Action::HandOver,
-                // A stream from elsewhere passes as it is: none of its mappings may ever be sampled.
-                None if usage.is_none() && !replay.is_local() => Action::Keep,
-                None if visibility(replay, id) == PerfVisibility::Misled => Action::Hide,
-                None => Action::Keep,
+                None if visibility(replay, id) != PerfVisibility::Misled => Action::Keep,
+                None if is_visitor => {
+                    log::warn(MAY_MISLEAD);
+                    Action::Keep
+                }
+                None => Action::Hide,
             };
             if action == Action::Keep {
                 verdicts.placements().for_each(|placed| _ = self.naming.claim_base(&record.name, &placed.binary));

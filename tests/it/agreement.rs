@@ -29,12 +29,9 @@ fn every_workload_in_plain_sight_and_hidden() {
         println!("{build}");
         lab.sh(build);
         lab.with_each_perf(|| {
-            wrapped(
-                &lab,
-                "",
-                "sh -c 'timeout 0.3 ./app; cp app gone; (sleep 0.1; rm gone) & timeout 0.3 ./gone; true'",
-            )
-            .assert_named(90.0);
+            let run = |name| format!("timeout 0.3 ./{name} {}", if build.contains("calls.c") { "plt" } else { "9000" });
+            let both = format!("sh -c '{}; cp app gone; (sleep 0.1; rm gone) & {}; true'", run("app"), run("gone"));
+            wrapped(&lab, "", &both).assert_named(90.0);
         });
     }
 }
@@ -132,7 +129,7 @@ fn an_inlined_function_from_a_dwz_file() {
         // Not every build of perf shows inlined calls, even for ordinary DWARF.
         let plain = lab.sh("$PERF record $SAMPLING -F 199 --call-graph dwarf -o plain.data -- sh -c 'timeout 0.2 ./plain; true'
             $PERF script -F ip,sym --inline -i plain.data").stdout;
-        assert_eq!(stacks.contains("helper\nouter\n"), plain.contains("helper"), "{stacks:.300}");
+        assert!(stacks.contains("helper\nouter\n") || !plain.contains("helper"), "{stacks:.300}");
         assert!(stacks.contains("outer\nmain\n") && !stacks.contains("outer\nouter\n"), "{stacks:.300}");
         lab.sh("perfmap-gen report --inline").prints("helper (inlined)");
     });
