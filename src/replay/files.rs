@@ -273,12 +273,14 @@ impl Trial<'_> {
         };
         let start = self.time.max(timeline.image(image).since).max(first);
         let hit = timeline.lookup(image, seen.region.mapping.span.start.max(self.record.span.start), start);
-        let end = hit.during.end.min(timeline.end_of(image)).min(last);
+        let (end, exit) = (hit.during.end.min(last), timeline.end_of(image).min(last));
         let changed = seen.region.outcome.as_ref().ok().and_then(|placed| placed.times).map(|times| times.changed);
         let is_during = |look: &Look| {
             let (moment, quiet) = (self.replay.clocks().of_look(look), look.quiet_for.filter(|_| self.time == 0));
             moment.earliest.saturating_add(quiet.unwrap_or(0)) >= start as i64
                 && moment.latest < end as i64
+                // Any look that saw the address space came before its end.
+                && moment.earliest < exit as i64
                 && changed <= look.wall
         };
         hit.owner == Some(self.id) && witness.looks_at(seen).iter().any(is_during)
@@ -371,8 +373,10 @@ impl Trial<'_> {
                     Origin::Folder | Origin::Named | Origin::Vouched => false,
                 }
         });
-        if !elf.has_build_id(id) || (proof == Proof::PerfBuildId && state.is_some() && !wanted.lies_in(elf)) {
+        if !elf.has_build_id(id) {
             Err(mismatch(elf))
+        } else if proof == Proof::PerfBuildId && state.is_some() && !wanted.lies_in(elf) {
+            Err((Reason::Unproven, "it has the build ID that perf read, but its segments do not fit".into()))
         } else if is_newer {
             Err((Reason::Unproven, "it has the recorded build ID, but was written after the samples".into()))
         } else {
