@@ -163,14 +163,6 @@ impl Blob {
         self.read(0, self.len)
     }
 
-    /// The whole lines of a file that is being appended to, as it is now.
-    pub fn detach_text(&self) -> io::Result<Self> {
-        let Some(file) = self.file() else { return Ok(self.clone()) };
-        let mut text = Self::from_file(file.try_clone()?)?.read_text()?;
-        text.truncate(memchr::memrchr(b'\n', &text).map_or(0, |last| last + 1));
-        Ok(Self::from_bytes(text))
-    }
-
     pub fn for_each_chunk(&self, mut each: impl FnMut(&[u8]) -> io::Result<()>) -> io::Result<()> {
         const CHUNK: u64 = 256 << 10;
         let mut chunk = vec![0; self.len.min(CHUNK) as usize];

@@ -2,7 +2,8 @@
 
 use crate::demangle::Demangle;
 use crate::error::{Context, Result};
-use crate::id::Digest;
+use crate::id::{Digest, Pid};
+use crate::locate::merged::Merged;
 use crate::locate::{Flags, Hints, Locator};
 use crate::placement::Placement;
 use crate::process::procfs::Proc;
@@ -20,11 +21,13 @@ pub(crate) struct Settings {
     pub store: Option<PathBuf>,
     pub buildid_dir: Option<PathBuf>,
     pub demangle: Demangle,
+    pub merge: Vec<(Pid, PathBuf)>,
 }
 
 pub(crate) struct Env {
     pub proc: Arc<Proc>,
     pub locator: Locator,
+    pub merged: Merged,
     pub cache: PerfCache,
     pub demangle: Demangle,
     /// Its failure matters only to commands that need it.
@@ -37,7 +40,16 @@ impl Env {
         let (proc, cache) = (Proc::open(settings.proc.as_deref())?, PerfCache::new(settings.buildid_dir.as_deref()));
         let locator = Locator::new(Hints::open(&settings.flags, &proc)?, cache.clone());
         let store = Store::open(settings.store.as_deref(), &proc);
-        Ok(Self { proc, locator, cache, demangle: settings.demangle, store, store_was_given: settings.store.is_some() })
+        let merged = Merged::open(&settings.merge)?;
+        Ok(Self {
+            proc,
+            locator,
+            merged,
+            cache,
+            demangle: settings.demangle,
+            store,
+            store_was_given: settings.store.is_some(),
+        })
     }
 
     pub fn store(&self) -> Result<&Store> {

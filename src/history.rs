@@ -28,6 +28,15 @@ pub(crate) struct Identity {
     /// Whether a path may mean another file to it than to us.
     #[serde(default)]
     pub foreign: bool,
+    /// The processes whose JIT code it may have inherited: the one that forked it, then that one's, and so on.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub forebears: Vec<ProcessId>,
+    /// Whether its runtime was asked to list its JIT code.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub lists_code: bool,
+    /// For a stub with JIT code, the start of a command that runs in its sandbox.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub guest_command: Option<String>,
 }
 
 /// One look at a process.
@@ -37,6 +46,9 @@ pub(crate) struct Look {
     pub time: i64,
     /// How far perf's clock was ahead of that, where it was worth measuring.
     pub perf_offset: Option<i64>,
+    /// The same for CLOCK_MONOTONIC.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub monotonic_offset: Option<i64>,
     /// The address of the vDSO, or of gVisor's stub code. It is random and fixed at exec, so it
     /// tells this address space from every other that has had the pid, on any machine.
     pub anchor: Option<ProcessAddr>,

@@ -40,6 +40,7 @@ mod perfdata;
 mod symbols;
 
 mod history;
+mod jit;
 mod placement;
 mod recording;
 
@@ -54,6 +55,8 @@ mod locate;
 mod env;
 
 mod observe;
+
+mod follow;
 
 mod evidence;
 

@@ -26,7 +26,11 @@ pub(crate) const NAMES: usize = 1 << 30;
 pub(crate) const NAME: usize = 64 << 10;
 /// Sections or segments in one binary.
 pub(crate) const SECTIONS: usize = 1 << 20;
-/// Bytes in a JIT map, kallsyms copy, snapshot or manifest.
+/// Bytes of code in one function of a JIT. A larger one is left out.
+pub(crate) const JIT_FUNCTION: u64 = 4 << 30;
+/// Bytes in one record of a jitdump.
+pub(crate) const JIT_RECORD: usize = 256 << 20;
+/// Bytes in a JIT map, jitdump, kallsyms copy, snapshot or manifest.
 pub(crate) const TEXT_FILE: u64 = 1 << 30;
 /// Bytes that a compressed recording's records may take in memory, for each byte of it.
 pub(crate) const RECORD_EXPANSION: u64 = 64;

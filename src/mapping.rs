@@ -9,12 +9,22 @@ use serde::{Deserialize, Serialize};
 pub(crate) const DELETED: &str = " (deleted)";
 /// What we append to the name of a mapping that perf would take other code for.
 pub(crate) const UNVERIFIED: &str = " (unverified)";
+/// The library that all JIT code is shown in.
+pub(crate) const JIT: &str = "/[JIT]";
+/// What stands for the name of JIT code whose owner is not known.
+pub(crate) const CONTESTED: &str = "[contested JIT code]";
 /// Under this name perf treats a vDSO like any other library.
 pub(crate) const VDSO: &str = "/linux-vdso.so.1";
 
 /// The path in a mapping's name, without the marks that the kernel and `inject` add.
 pub(crate) fn path_of(name: &Name) -> Name {
     name.without_suffix(UNVERIFIED).without_suffix(DELETED)
+}
+
+/// Whether a mapping is only there to announce a jitdump.
+pub(crate) fn is_jit_marker(name: &Name) -> bool {
+    let base = path_of(name).base();
+    base.starts_with(b"jit-") && base.ends_with(b".dump")
 }
 
 /// What to call a mapping that has no binary.
@@ -53,11 +63,13 @@ pub(crate) enum Backing {
 impl Backing {
     pub fn of(name: &Name) -> Self {
         let anonymous = ["//anon", "[heap]", "[stack", "[anon", "/dev/zero", "/anon_hugepage", "/SYSV"];
+        // .NET and Erlang map their JIT's memory twice, to write to it and to run it.
+        let doubled = ["/memfd:doublemapper", "/memfd:vmem"];
         let pools = ["memfd:runsc-memory", ".gvisor.filestore", "runsc-filestore"];
         let starts = |name: &[u8], prefixes: &[&str]| prefixes.iter().any(|prefix| name.starts_with(prefix.as_bytes()));
         match &**name {
             whole if whole.starts_with(b"[vdso]") => Self::Vdso,
-            whole if whole.is_empty() || starts(whole, &anonymous) => Self::Anonymous,
+            whole if whole.is_empty() || starts(whole, &anonymous) || starts(whole, &doubled) => Self::Anonymous,
             [b'[', ..] => Self::Kernel,
             whole if whole.rsplit(|&byte| byte == b'/').next().is_some_and(|base| starts(base, &pools)) => Self::Pool,
             _ => Self::File,

@@ -4,7 +4,7 @@ use crate::addr::{Address, ElfAddr, FileOffset, ProcessAddr, Span};
 use crate::demangle::Demangle;
 use crate::elf::Elf;
 use crate::id::FileTimes;
-use crate::mapping::Backing;
+use crate::mapping::{Backing, JIT};
 use crate::proof::Proof;
 use crate::reason::Reason;
 use crate::symbols::{Binary, Entry, Frame, Source, SymbolTable, demangled};
@@ -79,10 +79,11 @@ impl Placement {
         }
     }
 
-    /// Code at `addr` that a JIT's map names. `pid` is the map's owner.
-    pub fn in_jit_map(map: &Arc<Binary>, addr: ProcessAddr, pid: crate::id::Pid) -> Self {
-        let name = Name::new(format!("/[JIT] tid {pid}"));
-        Self::new(map.clone(), FileOffset(addr.0), name, "its JIT map", Proof::Position)
+    /// The code at `span`, if a table of a JIT's names has any of it.
+    pub fn in_jit_names(names: &Arc<Binary>, span: Span<ProcessAddr>) -> Option<Self> {
+        let placed =
+            || Self::new(names.clone(), FileOffset(span.start.0), Name::new(JIT), "its JIT map", Proof::Position);
+        (!names.table().within(Span::sized(ElfAddr(span.start.0), span.len())).is_empty()).then(placed)
     }
 
     /// How to tell its binary from another build, for a message.
@@ -97,7 +98,16 @@ impl Placement {
 
     /// The function `distance` bytes into the code.
     pub fn entry(&self, distance: u64) -> Result<&Entry, Reason> {
-        self.addr(distance).and_then(|addr| self.binary.table().find(addr)).ok_or(Reason::NoSymbol)
+        self.entry_in(self.binary.table(), distance)
+    }
+
+    /// The same, from a table of the binary that is at hand.
+    pub fn entry_in<'a>(&self, table: &'a SymbolTable, distance: u64) -> Result<&'a Entry, Reason> {
+        match self.addr(distance).and_then(|addr| table.find(addr)) {
+            Some(entry) if entry.source == Source::Contested => Err(Reason::Contested),
+            None if *self.name == *JIT.as_bytes() => Err(Reason::Anonymous),
+            entry => entry.ok_or(Reason::NoSymbol),
+        }
     }
 
     /// The name of one function. Nothing else is demangled for it.

@@ -44,6 +44,8 @@ pub enum Reason {
     KernelHidden,
     /// perf may have kept a copy in the cache of another user, which may not be read.
     OtherUser,
+    /// A JIT had several functions at the address, and nothing shows which was there at the time.
+    Contested,
 }
 
 /// What the user has done already, and so must not be advised to do.
@@ -81,7 +83,10 @@ impl Reason {
             }
             Self::TimedOut => ("its filesystem did not answer", NAME_IT),
             Self::Anonymous => {
-                ("the code has no file and no JIT map", "make the runtime write a perf map (node: --perf-basic-prof)")
+                ("the code has no file, and no JIT map names it", "make the runtime write a perf map or a jitdump")
+            }
+            Self::Contested => {
+                ("the address is contested: the JIT had several functions there, at times that are not known", WATCH)
             }
             Self::SandboxOnly => (
                 "the code is in the sandbox's memory, and its ELF file is not there whole",
@@ -127,6 +132,9 @@ impl Reason {
                 "no debug file for it is where you said; get the one with its build ID, or an unstripped build"
             }
             Self::Unobserved if taken.watching => "it lived too briefly to be looked at; make it run for longer",
+            Self::Contested if taken.watching => {
+                "it was reused between two looks, or before the first; start watching earlier, or use a jitdump, which has exact times"
+            }
             _ => self.advice(),
         }
     }

@@ -80,7 +80,7 @@ pub(super) struct Map {
     /// Map the one --binary, with no process, at this load bias (hexadecimal)
     #[arg(long, value_name = "ADDR", value_parser = values::address, conflicts_with_all = ["pid", "cgroup", "container", "name", "all", "merge"])]
     pub base: Option<u64>,
-    /// Fold in a map that was written inside the sandbox, or by a JIT there
+    /// Fold in a perf map or a jitdump that was written inside the sandbox
     #[arg(long, value_name = "FILE")]
     pub merge: Vec<PathBuf>,
     /// Write the map only, with no snapshot
@@ -139,6 +139,13 @@ pub(super) struct Input {
 }
 
 #[derive(Args)]
+pub(super) struct Merge {
+    /// A perf map or a jitdump for the process that has this pid in the recording
+    #[arg(long, value_name = "PID:FILE", value_parser = OsStringValueParser::new().try_map(values::merge))]
+    pub merge: Vec<(Pid, PathBuf)>,
+}
+
+#[derive(Args)]
 pub(super) struct KernelFiles {
     /// The kernel's uncompressed image, shifted to the recorded base
     #[arg(short = 'k', long, value_name = "FILE")]
@@ -189,6 +196,8 @@ pub(super) enum Command {
         /// How perf gets the names
         #[arg(long, value_enum, default_value_t, ignore_case = true)]
         mode: Mode,
+        #[command(flatten)]
+        merge: Merge,
     },
     /// Run stock perf, with names
     ///
@@ -212,6 +221,8 @@ pub(super) enum Command {
         /// Leave out the code: names and lines still work, annotate and DWARF stacks do not
         #[arg(long)]
         symbols_only: bool,
+        #[command(flatten)]
+        merge: Merge,
     },
     /// Make a pack ready for stock perf on this machine
     ///
@@ -391,4 +402,6 @@ pub(super) struct Report {
     pub stdio: bool,
     #[command(flatten)]
     pub kernel: KernelFiles,
+    #[command(flatten)]
+    pub merge: Merge,
 }

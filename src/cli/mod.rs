@@ -102,10 +102,22 @@ impl From<KernelFiles> for KernelFlags {
 }
 
 impl Common {
-    fn settings(self) -> Settings {
+    fn settings(self, command: Option<&Command>) -> Settings {
+        let merge = match command {
+            Some(Command::Inject { merge, .. } | Command::Pack { merge, .. }) => merge.merge.clone(),
+            Some(Command::Report(report)) => report.merge.merge.clone(),
+            _ => Vec::new(),
+        };
         let flags =
             Flags { siblings: self.binary_ns, binaries: self.binary, symfs: self.symfs, debug_dirs: self.debug_dir };
-        Settings { flags, proc: self.proc, store: self.store, buildid_dir: self.buildid_dir, demangle: self.demangle }
+        Settings {
+            flags,
+            proc: self.proc,
+            store: self.store,
+            buildid_dir: self.buildid_dir,
+            demangle: self.demangle,
+            merge,
+        }
     }
 }
 
@@ -152,7 +164,7 @@ fn map(settings: &Settings, map: Map, json: bool) -> Result<Outcome> {
 }
 
 fn run(cli: Cli) -> Result<Outcome> {
-    let (json, settings) = (cli.common.json, cli.common.settings());
+    let (json, settings) = (cli.common.json, cli.common.settings(cli.command.as_ref()));
     let Some(command) = cli.command else { return map(&settings, cli.map, json) };
     let Map { select, output, base, merge, no_save, access } = &cli.map;
     if !select.is_empty()
@@ -176,7 +188,7 @@ fn run(cli: Cli) -> Result<Outcome> {
             ops::inject::run(&env()?, &input.input, output.as_deref(), mode, json)
         }
         Command::Perf { mut arguments } => ops::perf::run(&settings, &arguments.remove(0), arguments),
-        Command::Pack { input, output, symbols_only } => {
+        Command::Pack { input, output, symbols_only, .. } => {
             ops::pack::pack(&env()?, &input.input, &output, symbols_only, json)
         }
         Command::Unpack { pack, output } => {

@@ -43,6 +43,15 @@ pub(super) fn duration(text: &str) -> Parsed<Duration> {
     Ok(duration.min(Duration::from_secs(100 * 365 * 86_400)))
 }
 
+pub(super) fn merge(text: std::ffi::OsString) -> Parsed<(crate::id::Pid, std::path::PathBuf)> {
+    let has_file = |given: &SiblingPath| given.path != std::path::Path::new("/");
+    let given = sibling(text)
+        .ok()
+        .filter(has_file)
+        .ok_or("it takes PID:FILE, with the pid that the process has in the recording")?;
+    Ok((given.pid, given.path))
+}
+
 pub(super) fn interval(text: &str) -> Parsed<Duration> {
     duration(text).map(|interval| interval.max(Duration::from_millis(1)))
 }

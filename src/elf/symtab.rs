@@ -55,6 +55,11 @@ impl<'a> Symtab<'a> {
         Some(string(&self.names, offset)).filter(|name| !name.is_empty())
     }
 
+    /// The address of the symbol that is defined under this name.
+    pub fn address_of(&self, name: &str) -> Option<ElfAddr> {
+        by_class!(self.elf, address_of(self, name))
+    }
+
     /// The symbols that name code.
     pub fn code(&self) -> Vec<Symbol<'_>> {
         by_class!(self.elf, code(self))
@@ -81,6 +86,15 @@ fn is_sound<H: FileHeader<Endian = Endianness>>(table: &Symtab<'_>) -> bool {
     };
     let text = table.names.iter().all(|&byte| byte == 0 || byte >= b' ' || byte == b'\t');
     text && table.names.first() == Some(&0) && table.names.last() == Some(&0) && symbols.iter().skip(1).all(valid)
+}
+
+fn address_of<H: FileHeader<Endian = Endianness>>(table: &Symtab<'_>, name: &str) -> Option<ElfAddr> {
+    let (endian, name) = (table.elf.endian, [name.as_bytes(), b"\0"].concat());
+    let is_it = |symbol: &&H::Sym| {
+        let own = table.names.get(symbol.st_name(endian) as usize..).unwrap_or_default();
+        symbol.st_shndx(endian) != elf::SHN_UNDEF && own.starts_with(&name)
+    };
+    entries::<H::Sym>(&table.entries).iter().find(is_it).map(|symbol| ElfAddr(symbol.st_value(endian).into()))
 }
 
 fn defined<H: FileHeader<Endian = Endianness>>(table: &Symtab<'_>) -> Vec<Span<ElfAddr>> {

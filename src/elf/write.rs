@@ -83,12 +83,19 @@ impl Shape {
         Self { wide: true, endian: Endianness::Little, machine, fixed: false, loads: vec![all], placed }
     }
 
+    /// The same for just these bytes, at `addr`.
+    pub fn of_code(addr: ElfAddr, code: Blob) -> Self {
+        let (flat, offset, size) = (Self::flat(), FileOffset(addr.0), code.len());
+        let load = Segment { offset, addr, file_size: size, memory_size: size, ..flat.loads[0] };
+        Self { loads: vec![load], placed: vec![(text(load.in_memory(), offset), Some(code))], ..flat }
+    }
+
     fn encoder(&self) -> Encoder<Endianness> {
         Encoder::new(self.endian, self.wide, self.machine)
     }
 
     /// The file, in pieces, so that large sections are copied and never held.
-    pub(super) fn assemble(&self, parts: Vec<Part>) -> Blob {
+    pub fn assemble(&self, parts: Vec<Part>) -> Blob {
         let (encoder, mut headers, mut names) = (self.encoder(), Vec::new(), b"\0.shstrtab\0".to_vec());
         let mut describe = |name: &str, header: SectionHeader| {
             headers.push(SectionHeader { sh_name: names.len() as u32, ..header });
@@ -186,6 +193,7 @@ impl Body {
 }
 
 /// A section that is not loaded.
+#[derive(Clone)]
 pub(crate) struct Part {
     pub name: String,
     kind: elf::SectionType,

@@ -6,22 +6,25 @@ mod source;
 use crate::blob::Blob;
 use crate::elf::Elf;
 use crate::env::Env;
+use crate::follow::Followers;
 use crate::history::{History, Seen};
 use crate::id::{Boot, BuildId, Digest, Pid, ProcessId};
-use crate::locate::{Query, Surroundings, examine};
+use crate::jit::Log;
+use crate::locate::{Query, Surroundings, examine, merged};
 use crate::log;
 use crate::observe::{Observation, mention};
 use crate::placement::Placement;
 use crate::process::{Process, boot};
 use crate::reason::{Attempt, Miss, Reason};
 use crate::recording::Session;
+use crate::recording::timeline::LATEST;
 use crate::replay::candidate::{CACHE, Candidate, Candidates, Found, Origin};
-use crate::replay::evidence::{Cached, Evidence, Machine, Search, Source, Testimony};
+use crate::replay::evidence::{Cached, Evidence, Left, Machine, Search, Source, Testimony};
 use crate::replay::{Clocks, Replay};
 use crate::store::perf_cache::{BINARY, CacheEntry, PerfCache, SYMBOLS};
 use crate::store::snapshot::{SavedBinary, Snapshot};
 use crate::store::{Store, perf_map, read_snapshot};
-use crate::symbols::{Binary, DebugFiles, map_file};
+use crate::symbols::{Binary, DebugFiles};
 use crate::sys::clock;
 use crate::sys::fs::{self, Root};
 use crate::text::Name;
@@ -61,7 +64,8 @@ struct Gatherer<'a> {
     in_cache: Memo<BuildId, Rc<Cached>>,
     entries: Memo<BuildId, Option<Arc<Binary>>>,
     saved: Memo<SavedBinary, Option<Arc<Binary>>>,
-    host_maps: Memo<Pid, Option<Arc<Binary>>>,
+    /// They go on from one batch of a stream to the next, and outlive their processes.
+    followers: RefCell<Followers>,
 }
 
 /// A replay of `session` with the evidence that this machine has.
@@ -71,8 +75,8 @@ pub(crate) fn replay(env: &Env, session: Session) -> Replay<'_> {
     let others = session.owner.into_iter().chain([0]).filter(|&user| user != us && !env.cache.was_given);
     let mut caches: Vec<_> = [env.cache.clone()].into_iter().chain(others.filter_map(PerfCache::of_user)).collect();
     caches.dedup_by_key(|cache| cache.root.clone());
-    let (machine, boots, on_host, in_cache, entries, saved, host_maps) = Default::default();
-    Replay::new(session, Gatherer { env, machine, caches, boots, on_host, in_cache, entries, saved, host_maps })
+    let (machine, boots, on_host, in_cache, entries, saved, followers) = Default::default();
+    Replay::new(session, Gatherer { env, machine, caches, boots, on_host, in_cache, entries, saved, followers })
 }
 
 /// Fails if a file that the user named is in none of the mappings of the sampled processes.
@@ -81,6 +85,7 @@ pub(crate) fn check_named_files(env: &Env, replay: &Replay<'_>) -> crate::error:
     for id in timeline.image_ids().flat_map(|image| &timeline.image(image).maps).take_while(|_| hints.has_unmatched()) {
         replay.verdicts(*id);
     }
+    env.merged.check(|pid| timeline.image_at(pid, LATEST).0.is_some())?;
     hints.check_matched("a sampled process in the recording", &replay.identities())
 }
 
@@ -121,9 +126,10 @@ impl Gatherer<'_> {
             Seen { region, first, last }
         });
         let history = History { regions: regions.collect(), process: history.process, looks: history.looks };
-        let text = jit_map.and_then(|digest| self.env.store().ok()?.object(digest).ok()?.read_text().ok());
-        let jit = text.map(|text| Binary::of_names(map_file::parse(&text).0));
-        Testimony { history, from: Source::Stored { boot: boot.id.clone() }, jit }
+        let jit_map =
+            jit_map.and_then(|digest| Some(Log::new("saved.map", self.env.store().ok()?.object(digest).ok()?)));
+        let started = boot.booted.saturating_add(clock::ticks_to_nanos(history.process.id.start));
+        Testimony { history, from: Source::Stored { boot: boot.id.clone() }, started, jit_map }
     }
 
     /// A file that may be compared with one of ours, which its hash makes quick.
@@ -150,13 +156,14 @@ impl Evidence for Gatherer<'_> {
             Some(id) => clock::read(id).map(|theirs| theirs - clock::now()),
             None => clock::perf_offset(),
         };
-        Clocks { now: clock::now(), wall: clock::wall(), offset, is_default: clock.is_none() }
+        Clocks { now: clock::now(), wall: clock::wall(), offset, id: clock }
     }
 
     fn look(&self, pid: Pid) -> Option<Testimony> {
         let seen = Observation::of(self.env, &self.env.proc.process(pid).ok()?).ok()?;
-        let (from, jit) = (Source::Live { started: seen.process.started() }, seen.jit_names());
-        Some(Testimony { history: History::of_one(seen.identity, seen.look, seen.regions), from, jit })
+        self.followers.borrow_mut().add(&seen);
+        let (started, history) = (seen.process.started(), History::of_one(seen.identity, seen.look, seen.regions));
+        Some(Testimony { history, from: Source::Live, started, jit_map: None })
     }
 
     fn snapshots(&self, pid: Pid, wanted: &dyn Fn(&Boot) -> bool) -> Vec<Testimony> {
@@ -219,14 +226,25 @@ impl Evidence for Gatherer<'_> {
         self.env.digest(file).ok()
     }
 
-    fn host_map(&self, pid: Pid, started: i64, ended: i64) -> Option<Arc<Binary>> {
-        self.host_maps.get(pid, || {
-            let map = Root::HOST.open(&perf_map::path(pid)).ok()?;
-            let later = fs::state(&map)?.born.is_some_and(|born| born > ended);
-            map.stamp()
-                .filter(|&stamp| !perf_map::is_ours(stamp) && !later && !perf_map::is_from_before(stamp, started))?;
-            Some(Binary::of_names(map_file::parse(&map.detach_text().ok()?.read_text().ok()?).0))
-        })
+    fn jit_logs(&self, owner: ProcessId, from: &Source) -> Vec<Log> {
+        let current = &self.machine().boot.id;
+        let wanted = if let Source::Stored { boot } = from { boot } else { current };
+        let mut logs = self.env.store().map(|store| store.jit_logs(wanted, owner)).unwrap_or_default();
+        if let Some(follower) = self.followers.borrow_mut().0.get_mut(&owner).filter(|_| wanted == current) {
+            follower.catch_up();
+            logs.extend(follower.logs());
+        }
+        logs
+    }
+
+    fn left_log(&self, path: &Name) -> Option<Left> {
+        let file = Root::HOST.open(path.as_path()).ok()?;
+        let (state, is_ours) = (fs::state(&file)?, perf_map::is_ours(file.stamp()?));
+        Some(Left { log: merged::unwatched(path.base().to_string(), file).to_log(), state, is_ours })
+    }
+
+    fn merged_logs(&self, pid: Pid) -> Vec<Log> {
+        self.env.merged.for_pid(pid)
     }
 
     fn forget(&mut self) {

@@ -4,6 +4,7 @@
 
 mod binaries;
 pub(crate) mod image;
+mod jit;
 mod recordings;
 mod stored;
 #[cfg(test)]
@@ -17,7 +18,7 @@ use crate::text::printable;
 pub type Parser = fn(&[u8]);
 
 /// Every entry, by name.
-pub const PARSERS: [(&str, Parser); 11] = [
+pub const PARSERS: [(&str, Parser); 13] = [
     ("elf", binaries::elf),
     ("pclntab", binaries::pclntab),
     ("dwarf", binaries::dwarf),
@@ -27,6 +28,8 @@ pub const PARSERS: [(&str, Parser); 11] = [
     ("pack", stored::pack),
     ("maps", texts::maps),
     ("map-file", texts::map_file),
+    ("jitdump", jit::dump),
+    ("jit-notes", jit::notes),
     ("kallsyms", texts::kallsyms),
     ("demangle", texts::demangle),
 ];

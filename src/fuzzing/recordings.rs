@@ -32,7 +32,7 @@ pub(super) fn perf_data(bytes: &[u8]) {
 
 fn look_up(recording: &Recording, session: &Session) -> crate::error::Result<()> {
     let (timeline, mut cursor) = (&session.timeline, Cursor::new(&session.timeline));
-    recording.for_each_sample(session, "checking", |sample| {
+    recording.for_each_sample(session, "checking", |sample, _| {
         let (stack, time) = (sample.stack(), sample.time.min(LATEST));
         _ = (stack.register(0), stack.register(32), timeline.comm(sample.tid, time));
         for (mode, addr) in [(sample.mode, sample.ip)].into_iter().chain(stack.chain(sample.mode).take(8)) {

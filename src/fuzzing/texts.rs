@@ -18,7 +18,7 @@ pub(super) fn maps(bytes: &[u8]) {
 }
 
 pub(super) fn map_file(bytes: &[u8]) {
-    let (table, mut written) = (map_file::parse(bytes).0, Vec::new());
+    let (table, mut written) = (super::jit::table("merged.map", bytes), Vec::new());
     check_table(&table);
     check_names(&table);
     let named: Vec<_> = table.entries().iter().filter(|entry| !table.name(entry).trim_ascii().is_empty()).collect();
@@ -26,8 +26,8 @@ pub(super) fn map_file(bytes: &[u8]) {
         let span = Span::sized(ProcessAddr(entry.span.start.0), entry.span.len());
         map_file::write_line(&mut written, span, table.name(entry));
     }
-    let (again, malformed) = map_file::parse(&written);
-    assert_eq!(malformed, 0);
+    let again = super::jit::table("merged.map", &written);
+    assert!(map_file::lines(&written).all(|line| line.is_some()));
     assert!(again.entries().iter().map(|entry| entry.span).eq(named.iter().map(|entry| entry.span)));
 }
 

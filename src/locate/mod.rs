@@ -5,6 +5,7 @@ mod debug;
 mod debuginfod;
 mod embedded;
 mod folder;
+pub(crate) mod merged;
 mod named;
 mod places;
 mod surroundings;

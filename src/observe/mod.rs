@@ -4,14 +4,17 @@ mod group;
 mod save;
 mod unplaced;
 
-use crate::addr::{FileOffset, ProcessAddr, containing};
+use crate::addr::{Address, FileOffset, ProcessAddr, containing};
 use crate::blob::Blob;
 use crate::elf::Elf;
-use crate::elf::compare::header_at;
+use crate::elf::compare::{Load, header_at};
+use crate::elf::symtab::Symtab;
 use crate::env::Env;
 use crate::error::Result;
 use crate::history::{Identity, Look, Region};
 use crate::id::{BuildId, Inode};
+use crate::jit::Code;
+use crate::jit::runtime::{Runtime, Situation};
 use crate::locate::{Query, Surroundings};
 use crate::log;
 use crate::mapping::{self, Backing, DELETED, Mapping, VDSO};
@@ -22,14 +25,15 @@ use crate::proof::Proof;
 use crate::reason::{Miss, Reason};
 use crate::replay::candidate::{Found, Origin, Wanted};
 use crate::replay::live::Live;
-use crate::store::perf_map;
-use crate::symbols::DebugFiles;
+use crate::symbols::{Binary, DebugFiles};
 use crate::sys::clock;
 use crate::text::Name;
 pub(crate) use group::{Observer, selected, warn_of_platform};
 use rustc_hash::FxHashMap;
-pub(crate) use save::{save, save_jit_map, save_quiet};
+pub(crate) use save::{save, save_quiet};
 use std::cell::{LazyCell, RefCell};
+use std::rc::Rc;
+use std::sync::Arc;
 
 type Outcome = std::result::Result<Placement, Miss>;
 
@@ -40,8 +44,10 @@ pub(crate) struct Observation {
     pub look: Look,
     /// All its executable memory, in address order.
     pub regions: Vec<Region>,
-    /// The JIT map in its container, or the one that the user merged.
-    pub jit: Option<Blob>,
+    /// The mappings that announce a jitdump.
+    pub markers: Vec<Mapping>,
+    /// The names that its JIT code has, once they have been asked for.
+    pub jit: Option<Arc<Binary>>,
     /// Whether it exited during the look, so that some regions may be missing.
     pub exited: bool,
 }
@@ -61,9 +67,45 @@ impl Observation {
         }
     }
 
-    pub fn jit_names(&self) -> Option<std::sync::Arc<crate::symbols::Binary>> {
-        let text = self.jit.as_ref()?.detach_text().ok()?.read_text().ok()?;
-        Some(crate::symbols::Binary::of_names(crate::symbols::map_file::parse(&text).0))
+    /// Whether it has code that only a JIT's log could name.
+    pub fn may_have_jit(&self) -> bool {
+        !self.markers.is_empty() || self.regions.iter().any(|region| region.outcome.is_err())
+    }
+
+    pub fn set_jit(&mut self, code: Option<Rc<Code>>) {
+        self.jit = code.map(|code| code.table()).filter(|table| !table.entries().is_empty()).map(Binary::of_names);
+    }
+
+    /// What names a region: its binary, or else the JIT's names if any are in it.
+    pub fn named(&self, Region { mapping, outcome }: &Region) -> Outcome {
+        outcome.clone().or_else(|miss| {
+            self.jit.as_ref().and_then(|names| Placement::in_jit_names(names, mapping.span)).ok_or(miss)
+        })
+    }
+
+    fn runtime(&self) -> Option<&'static Runtime> {
+        Runtime::of(self.regions.iter().map(|region| &region.mapping.name))
+    }
+
+    /// What to do about its JIT code that has no name.
+    pub fn jit_advice(&self) -> String {
+        let Identity { id, leader, lists_code, guest_command, .. } = &self.identity;
+        let (pid, guest_command) = (leader.unwrap_or(*id).pid, guest_command.as_deref());
+        let (runtime, has_logs) = (self.runtime(), self.jit.is_some());
+        Situation { runtime, pid, has_logs, is_asked: *lists_code, was_watched: true, was_seen: true, guest_command }
+            .advice()
+    }
+
+    /// The address of a variable that a 64-bit library exports.
+    pub fn variable(&self, library: &str, name: &str) -> Option<ProcessAddr> {
+        self.regions.iter().find_map(|Region { mapping, outcome }| {
+            let placed = outcome.as_ref().ok()?;
+            let elf = placed
+                .elf()
+                .filter(|elf| elf.wide && elf.soname().is_some_and(|own| own.starts_with(library.as_bytes())))?;
+            let linked = Symtab::read(elf, elf.section_of_kind(object::elf::SHT_DYNSYM)?).ok()?.address_of(name)?;
+            Some(ProcessAddr(linked.0).plus(Load::of_code(elf, placed.offset, mapping.span)?.bias))
+        })
     }
 
     pub fn placements(&self) -> impl Iterator<Item = &Placement> {
@@ -71,9 +113,9 @@ impl Observation {
     }
 
     /// The code at `addr`, and how far into it that is.
-    pub fn at(&self, addr: ProcessAddr) -> std::result::Result<(&Placement, u64), Reason> {
+    pub fn at(&self, addr: ProcessAddr) -> std::result::Result<(Placement, u64), Reason> {
         let region = containing(&self.regions, addr, |region| region.mapping.span).ok_or(Reason::NotMapped)?;
-        Ok((region.outcome.as_ref().map_err(|miss| miss.reason)?, addr.0 - region.mapping.span.start.0))
+        Ok((self.named(region).map_err(|miss| miss.reason)?, addr.0 - region.mapping.span.start.0))
     }
 
     /// Whether there is more to name than gVisor's own code. Idle stubs wait in a pool.
@@ -98,7 +140,9 @@ fn look(env: &Env, process: &Process, mappings: &[Mapping]) -> Observation {
     // The sentry has a copy of the stub code too.
     let sandbox = around.sandbox.clone().or_else(|| Sandbox::of_sentry(process));
     let (mut regions, mut unplaced) = (Vec::new(), Vec::new());
-    for mapping in mappings.iter().filter(|mapping| mapping.executable) {
+    let is_marker = |mapping: &&Mapping| mapping::is_jit_marker(&mapping.name);
+    let (markers, code): (Vec<_>, Vec<_>) = mappings.iter().filter(|mapping| mapping.executable).partition(is_marker);
+    for mapping in code {
         let label = sandbox.as_ref().and_then(|_| Placement::of_gvisor(mapping.backing(), mapping.span.start));
         let outcome = match (label, mapping.backing()) {
             (Some(label), _) => Ok(label),
@@ -135,7 +179,7 @@ fn look(env: &Env, process: &Process, mappings: &[Mapping]) -> Observation {
     let anchor = if stub_of.is_some() { Backing::Anonymous } else { Backing::Vdso };
     let anchor = mappings.iter().find(|mapping| mapping.executable && mapping.backing() == anchor);
     let perf_offset = if by_content { clock::perf_offset() } else { None };
-    let look = Look { time, perf_offset, anchor: anchor.map(|mapping| mapping.span.start), wall, quiet_for: None };
+    let look = Look { time, perf_offset, anchor: anchor.map(|mapping| mapping.span.start), wall, ..Look::default() };
     let identity = Identity {
         id: process.id,
         nested_pids: process.nested_pids.clone(),
@@ -144,9 +188,20 @@ fn look(env: &Env, process: &Process, mappings: &[Mapping]) -> Observation {
         sentry: stub_of.map(|sandbox| sandbox.sentry.id),
         leader: stub_of.and_then(|sandbox| sandbox.leader_of(process)).map(|leader| leader.id),
         foreign: around.is_foreign(),
+        ..Identity::default()
     };
-    let jit = regions.iter().any(|region| region.outcome.is_err()).then(|| looking.jit_map()).flatten();
-    Observation { process: process.clone(), identity, look, regions, jit, exited: !is_alive }
+    let markers = markers.into_iter().cloned().collect();
+    let mut seen =
+        Observation { process: process.clone(), identity, look, regions, markers, jit: None, exited: !is_alive };
+    if let Some(sandbox) = stub_of.filter(|_| seen.may_have_jit()) {
+        seen.identity.guest_command = Some(sandbox.command());
+    } else if seen.may_have_jit() {
+        let forebears = std::iter::successors(process.original(), Process::original);
+        seen.identity.forebears = forebears.take(4).map(|forebear| forebear.id).collect();
+        seen.identity.lists_code =
+            !seen.markers.is_empty() || seen.runtime().is_some_and(|runtime| runtime.is_asked(&process.settings()));
+    }
+    seen
 }
 
 /// Says what a user should know about how a file was found.
@@ -247,25 +302,5 @@ impl Looking<'_> {
             in_root: mapping.backing() == Backing::Vdso,
             ..Placement::new(binary, FileOffset(0), name, "memory", Proof::Content)
         })
-    }
-
-    /// The map that a JIT writes inside its container, under the pid that it knows itself by.
-    fn jit_map(&self) -> Option<Blob> {
-        let own_pid = *self.process.nested_pids.last()?;
-        let root = self.around.root().filter(|_| {
-            self.around.sandbox.is_none() && (self.around.is_foreign() || own_pid != self.process.id.pid)
-        })?;
-        let map = root
-            .as_ref()
-            .ok()?
-            .open(&perf_map::path(own_pid))
-            .ok()
-            .filter(|map| map.len() <= crate::limits::TEXT_FILE)?;
-        let stamp = map.stamp()?;
-        let on_host = std::fs::metadata(perf_map::path(self.process.id.pid))
-            .is_ok_and(|host| crate::id::Stamp::from(&host).inode == stamp.inode);
-        // In a container the same small pids come round again and again.
-        (!on_host && !perf_map::is_ours(stamp) && !perf_map::is_from_before(stamp, self.process.started()))
-            .then_some(map)
     }
 }

@@ -1,12 +1,10 @@
 //! Observations into the store.
 
 use super::Observation;
-use crate::blob::Blob;
 use crate::elf::Elf;
 use crate::env::Env;
 use crate::error::{Context, Result, is_the_target_s_fault};
 use crate::history::{Identity, Region};
-use crate::id::Digest;
 use crate::log;
 use crate::placement::distinct;
 use crate::reason::Reason;
@@ -28,22 +26,6 @@ fn put(writer: &Writer<'_>, binary: &Binary, elf: &Elf) -> io::Result<SavedBinar
         split: all(&debug.split)?,
         perf_finds_debug: debug.perf_finds,
     })
-}
-
-fn put_jit_map(writer: &Writer<'_>, map: Option<&Blob>) -> io::Result<Option<Digest>> {
-    match map.map(|text| writer.put(&text.detach_text()?)) {
-        Some(Err(error)) if is_the_target_s_fault(&error) => Ok(None),
-        result => result.transpose(),
-    }
-}
-
-/// Saves what a JIT has added to its map, which stays readable after the process has gone.
-pub(crate) fn save_jit_map(env: &Env, process: &Identity, map: &Blob) -> Result<bool> {
-    let (store, writer) = (env.store()?, env.store()?.writer()?);
-    let saved = put_jit_map(&writer, Some(map));
-    saved
-        .and_then(|map| writer.update(process, |snapshot| snapshot.jit_map = map.or(snapshot.jit_map)))
-        .context(|| store.failure())
 }
 
 /// Notes that the process mapped no file in this time.
@@ -72,7 +54,6 @@ pub(crate) fn save(env: &Env, seen: &Observation, remapped: bool) -> Result<bool
             None => {}
         }
     }
-    let jit_map = put_jit_map(&writer, seen.jit.as_ref()).context(|| store.failure())?;
     let changed = writer.update(&seen.identity, |snapshot| {
         let indexes: FxHashMap<_, _> =
             saved.into_iter().map(|(binary, saved)| (binary, snapshot.index_of(saved))).collect();
@@ -83,7 +64,6 @@ pub(crate) fn save(env: &Env, seen: &Observation, remapped: bool) -> Result<bool
         });
         let regions = kept.map(|region| region.with_binary(|placed| Ok(indexes[&Arc::as_ptr(&placed.binary)])));
         snapshot.history.add(seen.look, regions.collect(), remapped && seen.identity.leader.is_none());
-        snapshot.jit_map = jit_map.or(snapshot.jit_map);
     });
     if let Some(sentry) = seen.identity.sentry {
         writer.add_stub(sentry, seen.identity.id.pid).context(|| store.failure())?;

@@ -5,6 +5,7 @@ use super::{Outcome, print, print_json};
 use crate::env::{Env, Settings};
 use crate::error::Result;
 use crate::evidence::{self, Opened};
+use crate::follow::Followers;
 use crate::id::Pid;
 use crate::observe::{self, Observation};
 use crate::process::gvisor::Sandbox;
@@ -103,7 +104,7 @@ fn table(rows: &[Row], out: &mut String) {
         .collect();
     out.push_str(&crate::output::columns(&lines, usize::from(has_samples)));
     for row in rows {
-        let Some(next) = row.next_step else { continue };
+        let Some(next) = &row.next_step else { continue };
         let few_names = || {
             format!("{:.0}% of its text has names", row.symbols.as_ref().map_or(0.0, |symbols| symbols.named_percent))
         };
@@ -117,7 +118,10 @@ fn table(rows: &[Row], out: &mut String) {
 }
 
 pub(crate) fn process(env: &Env, selector: &Selector, json: bool) -> Result<Outcome> {
-    let all: Vec<_> = observe::selected(env, selector)?.iter().map(|seen| describe(env, seen)).collect();
+    let mut all = observe::selected(env, selector)?;
+    let followers = Followers::of(&all);
+    all.iter_mut().for_each(|seen| seen.set_jit(followers.code(seen, &[])));
+    let all: Vec<_> = all.iter().map(|seen| describe(env, seen)).collect();
     let outcome =
         Outcome::complete_if(all.iter().flat_map(|process| &process.binaries).all(|row| row.reason.is_none()));
     if json {
@@ -135,7 +139,7 @@ pub(crate) fn process(env: &Env, selector: &Selector, json: bool) -> Result<Outc
 pub(crate) fn recording(settings: &Settings, input: &Path, json: bool) -> Result<Outcome> {
     let (source, session) = Opened::open(settings, input)?;
     let replay = evidence::replay(&source.env, session);
-    let usage = Usage::of(&source.recording, &replay.session)?;
+    let usage = Usage::of(&source.recording, &replay.session, &mut replay.cursor())?;
     usage.by_mapping().keys().for_each(|&id| _ = replay.verdicts(id));
     let mut rows = Rows::of_recording(&replay, &usage, crate::stock_perf::taken(&source.env, &replay));
     evidence::check_named_files(&source.env, &replay)?;

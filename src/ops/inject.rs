@@ -32,7 +32,7 @@ pub(crate) fn run(env: &Env, input: &Path, output: Option<&Path>, mode: Mode, js
         Some(output) => match Input::open(input)? {
             Input::Stream(file, header) if mode == Mode::Auto => {
                 let mut out = Output::open(output).context(|| cannot_write(output))?;
-                let summary = stream::run(env, &header, file, out.file());
+                let summary = stream::run(env, &header, file, out.file(), &|| ());
                 // What has passed is all there is of the recording.
                 if summary.as_ref().err().is_none_or(|error| error.kind != ErrorKind::NoSpace) {
                     out.finish().context(|| cannot_write(output))?;

@@ -3,12 +3,13 @@
 use super::rows::{Row, Rows};
 use super::{Outcome, print_json};
 use crate::addr::{ElfAddr, ProcessAddr, Span};
-use crate::blob::Blob;
 use crate::elf::Elf;
 use crate::env::Env;
 use crate::error::{Context, Error, ErrorKind, Result};
-use crate::id::Pid;
-use crate::locate::Surroundings;
+use crate::follow::Followers;
+use crate::id::{Pid, ProcessId};
+use crate::jit::{Code, Growing, Scope};
+use crate::locate::{Surroundings, merged};
 use crate::log;
 use crate::observe::{self, Observation};
 use crate::placement::{Placement, distinct};
@@ -17,12 +18,13 @@ use crate::proof::Proof;
 use crate::reason::Reason;
 use crate::stock_perf::map::{MapContent, MapState};
 use crate::store::perf_map::{self, Access};
-use crate::symbols::{DebugFiles, map_file};
+use crate::symbols::DebugFiles;
 use crate::sys::atomic::{Output, is_same_file};
 use crate::sys::fs::Root;
-use crate::text::{Name, count};
+use crate::text::Name;
 use rayon::prelude::*;
 use serde::Serialize;
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 pub(crate) struct Request {
@@ -55,23 +57,11 @@ struct Summary {
 }
 
 /// Gives each `--merge` file to the one address space that has code where the file has names.
-fn merge(all: &mut [Observation], files: &[PathBuf]) -> Result<()> {
+fn merge(all: &[Observation], files: &[PathBuf]) -> Result<BTreeMap<ProcessId, Vec<Growing>>> {
+    let mut merged = BTreeMap::<_, Vec<_>>::new();
     for path in files {
-        let mut text = Root::HOST
-            .open(path)
-            .and_then(|file| file.read_text())
-            .context(|| format!("cannot read {}", path.display()))?;
-        let (table, malformed) = map_file::parse(&text);
-        if table.entries().is_empty() {
-            return Err(Error::new(format!("{} has no line of the form START SIZE name", path.display()))
-                .help("give --merge a perf map file"));
-        } else if malformed > 0 {
-            log::warn(format!(
-                "{}: skipping {} not of the form START SIZE name",
-                path.display(),
-                count(malformed, "line")
-            ));
-        }
+        let log = merged::given(path)?;
+        let table = Code::new(vec![log.to_log()], &Scope::NOW, None).map(|code| code.table()).unwrap_or_default();
         let named = |seen: &Observation| -> usize {
             let spans = seen
                 .regions
@@ -96,31 +86,32 @@ fn merge(all: &mut [Observation], files: &[PathBuf]) -> Result<()> {
             return Err(Error::new(format!("{} {problem}", path.display()))
                 .help("give --pid the stub that runs that program; `perfmap-gen explain` lists them"));
         };
-        text.clear();
-        table.entries().iter().for_each(|entry| {
-            map_file::write_line(
-                &mut text,
-                Span::sized(ProcessAddr(entry.span.start.0), entry.span.len()),
-                table.name(entry),
-            )
-        });
-        for seen in all.iter_mut().filter(|seen| seen.identity.leader.unwrap_or(seen.identity.id) == owner) {
-            let earlier =
-                seen.jit.as_ref().and_then(|map| map.detach_text().ok()?.read_text().ok()).unwrap_or_default();
-            seen.jit = Some(Blob::from_bytes([earlier, text.clone()].concat()));
-        }
+        merged.entry(owner).or_default().push(log);
     }
-    Ok(())
+    Ok(merged)
 }
 
-fn save(env: &Env, all: &[Observation]) -> Result<()> {
+fn save(
+    env: &Env,
+    all: &[Observation],
+    followers: &mut Followers,
+    merged: BTreeMap<ProcessId, Vec<Growing>>,
+) -> Result<()> {
     match env.store().and_then(|store| store.writer().map(drop)) {
         // A sidecar with a read-only root still has use for the map.
         Err(error) if !env.store_was_given && error.kind != ErrorKind::NoSpace => {
             log::setback(&error.help("no snapshot is saved; give a writable --store, or --no-save"));
             Ok(())
         }
-        result => result.and_then(|()| all.iter().try_for_each(|seen| observe::save(env, seen, false).map(drop))),
+        result => {
+            result.and_then(|()| all.iter().try_for_each(|seen| observe::save(env, seen, false).map(drop)))?;
+            let (store, writer) = (env.store()?, env.store()?.writer()?);
+            for (owner, logs) in merged {
+                let append = |mut log| writer.append(owner, &mut log, &mut Default::default());
+                logs.into_iter().try_for_each(append).context(|| store.failure())?;
+            }
+            followers.save(env)
+        }
     }
 }
 
@@ -130,10 +121,14 @@ pub(crate) fn run(env: &Env, request: &Request) -> Result<Outcome> {
             .help("give one --pid, or leave out -o to write /tmp/perf-PID.map for each"));
     }
     let mut all = observe::selected(env, &request.selector)?;
-    merge(&mut all, &request.merge)?;
+    let (mut followers, merged) = (Followers::of(&all), merge(&all, &request.merge)?);
+    for seen in &mut all {
+        let more = merged.get(&seen.identity.leader.unwrap_or(seen.identity.id));
+        seen.set_jit(followers.code(seen, more.map_or(&[], |logs| logs)));
+    }
     let placements = distinct(all.iter().flat_map(Observation::placements));
     let new: Vec<_> = placements.iter().filter(|placed| env.is_new(&placed.binary)).collect();
-    let save = || if request.save { save(env, &all) } else { Ok(()) };
+    let save = || if request.save { save(env, &all, &mut followers, merged) } else { Ok(()) };
     // Copying a large binary takes about as long as reading its symbols.
     if new.is_empty() {
         save()
@@ -153,7 +148,9 @@ pub(crate) fn run(env: &Env, request: &Request) -> Result<Outcome> {
         let map = request.output.clone().unwrap_or(usual.clone());
         let state =
             MapContent::of(seen).publish(env, &map, Some(&seen.process).filter(|_| map == usual), request.access)?;
-        let hidden = seen.jit.is_some() && request.merge.is_empty();
+        // While it lives, a map in its container hides ours from perf.
+        let hidden =
+            seen.identity.foreign && followers.0.get(&seen.identity.id).is_some_and(|follower| follower.has_map());
         let binaries = Rows::of(seen, state != MapState::LeftAlone && !hidden, env.locator.taken()).list;
         Ok(Mapped { pid: seen.identity.id.pid, comm: seen.identity.comm.to_string(), map, state, binaries })
     };

@@ -6,10 +6,11 @@ use crate::env::Env;
 use crate::error::{Context, Error, Result};
 use crate::evidence::kernel::{Kernel, KernelFlags};
 use crate::id::Pid;
+use crate::mapping::CONTESTED;
 use crate::perfdata::Mode;
 use crate::perfdata::attr::field::TIME;
+use crate::recording::Recording;
 use crate::recording::timeline::{MapId, Timeline};
-use crate::recording::{Cursor, Recording};
 use crate::replay::Replay;
 use crate::stock_perf::launch;
 use crate::symbols::{Binary, demangled, names_at};
@@ -82,7 +83,11 @@ fn ask_perf(
         let (addr, name) = word(rest);
         let (Some(tid), Some(time), Some(addr)) = (decimal(tid), decimal(time), hex(addr)) else { continue };
         let index = *indexes.entry(name.to_vec()).or_insert_with(|| {
-            names.push(if name == b"[unknown]" { String::new() } else { printable(name).into_owned() });
+            names.push(if name == b"[unknown]" || name == CONTESTED.as_bytes() {
+                String::new()
+            } else {
+                printable(name).into_owned()
+            });
             names.len() as u32 - 1
         });
         samples.insert((tid as Pid, time as u64, addr), index);
@@ -172,8 +177,8 @@ pub(crate) fn run(env: &Env, input: &Path, threshold: f64, kernel: &KernelFlags,
         symbols: FxHashMap::default(),
     };
     let (theirs, names) = ask_perf(env, input, timed, kernel)?;
-    let (mut cursor, mut cases) = (Cursor::new(replay.timeline()), FxHashMap::<_, u64>::default());
-    recording.for_each_sample(&replay.session, "comparing", |sample| {
+    let (mut cursor, mut cases) = (replay.cursor(), FxHashMap::<_, u64>::default());
+    recording.for_each_sample(&replay.session, "comparing", |sample, _| {
         let image = Timeline::space(sample.mode, cursor.image(sample.pid, sample.time));
         let name = theirs.get(&(sample.tid, if timed { sample.time } else { u64::MAX }, sample.ip.0)).copied();
         *cases

@@ -7,6 +7,7 @@ use crate::evidence::kernel::{Kernel, KernelFlags};
 use crate::evidence::{self, Opened};
 use crate::id::Pid;
 use crate::log;
+use crate::mapping::JIT;
 use crate::output::{Format, Key, View};
 use crate::profile::build::{self, Depth};
 use crate::profile::{Context, Location, Profile};
@@ -31,10 +32,17 @@ impl Filter {
         }
         // A C++ name may hold commas, so a value is tried whole as well as as a list.
         let is = |wanted: &String, name: &str| wanted == name || wanted.split(',').any(|wanted| wanted == name);
+        // perf's own name for the code of one process's map.
+        let is_jit = |wanted: &String| {
+            leaf.library == JIT
+                && [&JIT[1..], JIT].iter().any(|name| is(wanted, &format!("{name} tid {}", context.pid)))
+        };
         passes(&self.comms, |comm| is(comm, &context.comm))
             && passes(&self.pids, |pid| *pid == context.pid)
             && passes(&self.containers, |prefix| context.container.as_ref().is_some_and(|id| id.starts_with(prefix)))
-            && passes(&self.libraries, |library| is(library, leaf.library_name()) || is(library, &leaf.library))
+            && passes(&self.libraries, |library| {
+                is(library, leaf.library_name()) || is(library, &leaf.library) || is_jit(library)
+            })
             && passes(&self.symbols, |symbol| is(symbol, &leaf.frame.function))
     }
 }
@@ -85,6 +93,7 @@ pub(crate) fn run(settings: &Settings, request: Request) -> Result<Outcome> {
         inlined: request.inlined,
         lines: sort.contains(&Key::Srcline),
         demangle: settings.demangle,
+        taken: source.env.locator.taken(),
     };
     let mut profile =
         build::build(&source.recording, &replay, &Kernel::new(&source.env, &replay, &request.kernel)?, depth)?;

@@ -3,7 +3,7 @@
 use crate::elf::write::FLAT_SIZE;
 use crate::env::Env;
 use crate::history::Region;
-use crate::mapping::{VDSO, display_name};
+use crate::mapping::{JIT, VDSO, display_name};
 use crate::observe::Observation;
 use crate::placement::Placement;
 use crate::proof::{Proof, Voucher};
@@ -11,7 +11,7 @@ use crate::reason::{Attempt, Miss, Reason, Taken};
 use crate::recording::Usage;
 use crate::replay::Replay;
 use crate::stock_perf::unaided::{self, PerfVisibility};
-use crate::symbols::Source;
+use crate::symbols::{Binary, Source};
 use crate::text::{Name, percent};
 use serde::Serialize;
 use std::collections::BTreeSet;
@@ -31,7 +31,7 @@ pub(super) struct Row {
     pub samples: Option<u64>,
     pub reason: Option<Reason>,
     pub tried: Vec<Attempt>,
-    pub next_step: Option<&'static str>,
+    pub next_step: Option<String>,
     #[serde(skip)]
     pub placed: Option<Placement>,
 }
@@ -73,7 +73,7 @@ impl Rows {
                 samples: None,
                 reason: miss.map(|miss| miss.reason),
                 tried: miss.map(|miss| miss.tried.clone()).unwrap_or_default(),
-                next_step: miss.map(|miss| miss.reason.next_step(self.taken)),
+                next_step: miss.map(|miss| miss.reason.next_step(self.taken).into()),
                 placed: placed.cloned(),
             });
         }
@@ -83,15 +83,15 @@ impl Rows {
 
     /// `has_map` is whether perf will read our map for the process.
     pub fn of(seen: &Observation, has_map: bool, taken: Taken) -> Self {
-        let (mut rows, jit) = (Self { taken, ..Self::default() }, seen.jit_names());
-        for Region { mapping, outcome } in &seen.regions {
-            let in_jit_map =
-                jit.as_ref().map(|map| Placement::in_jit_map(map, mapping.span.start, seen.identity.id.pid));
-            let in_jit_map =
-                in_jit_map.filter(|_| outcome.as_ref().is_err_and(|miss| miss.reason == Reason::Anonymous));
-            let has_map = has_map || in_jit_map.is_some();
-            let region = Region { mapping: mapping.clone(), outcome: in_jit_map.map_or_else(|| outcome.clone(), Ok) };
-            rows.entry(&mapping.name, &region.outcome, unaided::sees_live(&region, has_map));
+        let mut rows = Self { taken, ..Self::default() };
+        let advice = std::cell::LazyCell::new(|| seen.jit_advice());
+        for own in &seen.regions {
+            let region = Region { mapping: own.mapping.clone(), outcome: seen.named(own) };
+            let has_map = has_map || (own.outcome.is_err() && region.outcome.is_ok());
+            let row = rows.entry(&own.mapping.name, &region.outcome, unaided::sees_live(&region, has_map));
+            if row.reason == Some(Reason::Anonymous) {
+                row.next_step = Some(advice.clone());
+            }
         }
         rows
     }
@@ -106,8 +106,13 @@ impl Rows {
                 let samples: u64 =
                     hits.iter().filter(|(addr, _)| verdict.span.contains(*addr)).map(|(_, samples)| samples).sum();
                 if samples > 0 {
-                    *rows.entry(name, &verdict.outcome, sees && verdict.outcome.is_ok()).samples.get_or_insert(0) +=
-                        samples;
+                    let is_label = verdict.outcome.as_ref().is_ok_and(|placed| {
+                        *placed.name == *JIT.as_bytes() && placed.entry(0).err() == Some(Reason::Contested)
+                    });
+                    let outcome = if is_label { &Err(Reason::Contested.into()) } else { &verdict.outcome };
+                    let row = rows.entry(name, outcome, sees && outcome.is_ok());
+                    *row.samples.get_or_insert(0) += samples;
+                    row.next_step = row.reason.map(|reason| replay.next_step(id, reason, taken).to_string());
                 }
             }
         }
@@ -120,7 +125,9 @@ impl Rows {
     /// Fills in what takes reading the symbols.
     pub fn measure(&mut self, env: &Env) {
         for row in &mut self.list {
-            let Some(binary) = row.placed.as_ref().map(|placed| &placed.binary) else { continue };
+            // A JIT's row stands for many functions, each a binary of its own.
+            let binary = row.placed.as_ref().map(|placed| &placed.binary);
+            let Some(binary) = binary.filter(|binary| !matches!(***binary, Binary::Jit(_))) else { continue };
             let table = env.shown(binary);
             let bytes = |keep: fn(Source) -> bool| {
                 table
@@ -136,7 +143,7 @@ impl Rows {
             let sources: BTreeSet<_> = table.entries().iter().map(|entry| entry.source).collect();
             let (covered_percent, named_percent) = (percent(covered, text), percent(named, text));
             if named_percent < 50.0 && row.path != VDSO {
-                row.next_step = Some(Reason::NoSymbol.next_step(self.taken));
+                row.next_step = Some(Reason::NoSymbol.next_step(self.taken).into());
             }
             row.symbols = Some(Coverage {
                 functions: table.entries().len(),
@@ -164,7 +171,7 @@ impl Row {
     pub fn summary(&self) -> String {
         match (&self.found_in, self.verified_by, self.reason) {
             (Some(place), Some(proof), _) => format!("{}: found in {place}, verified by {}", self.path, proof.name()),
-            (.., Some(reason)) => format!("{}: {reason}; {}", self.path, self.next_step.unwrap_or_default()),
+            (.., Some(reason)) => format!("{}: {reason}; {}", self.path, self.next_step.as_deref().unwrap_or_default()),
             _ => self.path.clone(),
         }
     }

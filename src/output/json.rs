@@ -18,8 +18,8 @@ fn event(profile: &Profile, view: &View, index: usize) -> Value {
         fields.extend(view.children.then(|| ("children_percent".into(), json!(share(row.total)))));
         fields
     });
-    let unknown = profile.unknown(index).into_iter().map(|(reason, library, weight)| {
-        json!({ "library": library, "reason": reason, "next_step": reason.next_step(view.taken), "samples": weight.samples, "percent": share(weight) })
+    let unknown = profile.unknown(index).into_iter().map(|(reason, library, step, weight)| {
+        json!({ "library": library, "reason": reason, "next_step": step, "samples": weight.samples, "percent": share(weight) })
     });
     let stacks = profile.stacks(index).map(|stack| {
         let (context, Weight { period, samples }) = (stack.context, stack.weight);
@@ -34,7 +34,7 @@ pub(super) fn write(profile: &Profile, view: &View, out: &mut dyn Write) -> io::
         let frame = &location.frame;
         json!({
             "symbol": frame.function, "library": location.library, "file": frame.file, "line": frame.line,
-            "inlined": frame.inlined, "kernel": location.in_kernel, "unknown": location.unknown,
+            "inlined": frame.inlined, "kernel": location.in_kernel, "unknown": location.reason(),
         })
     });
     let report = json!({

@@ -112,7 +112,7 @@ pub(super) fn write(profile: &Profile, view: &View, out: &mut dyn Write) -> io::
             });
             pprof.mappings.len() as u64
         });
-        let (frame, unknown) = (&location.frame, location.unknown.map(|_| location.label()));
+        let (frame, unknown) = (&location.frame, location.reason().map(|_| location.label()));
         pprof.functions.push(Function {
             id,
             name: string(unknown.as_ref().unwrap_or(&frame.function)),

@@ -15,13 +15,8 @@ pub(super) fn footer(profile: &Profile, view: &View, event: usize, out: &mut dyn
     let (unknown, whole) = (profile.unknown(event), profile.events[event].weight.period);
     let sum = unknown.iter().map(|(.., weight)| weight.period).fold(0, u64::saturating_add);
     writeln!(out, "#\n# {:.2}% unknown", percent(sum, whole))?;
-    for (reason, library, weight) in unknown.iter().take(10) {
-        writeln!(
-            out,
-            "# {:6.2}%  {library}: {reason}; {}",
-            percent(weight.period, whole),
-            reason.next_step(view.taken)
-        )?;
+    for (reason, library, step, weight) in unknown.iter().take(10) {
+        writeln!(out, "# {:6.2}%  {library}: {reason}; {step}", percent(weight.period, whole))?;
     }
     let nameless = profile.stacks(event).filter(|stack| profile.location(stack.frames[0]).is_nameless);
     let share = percent(nameless.map(|stack| stack.weight.period).fold(0, u64::saturating_add), whole);

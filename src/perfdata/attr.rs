@@ -156,6 +156,15 @@ impl Events {
         Some((index, &self.list[index]))
     }
 
+    /// The trailer for a record of ours. perf takes an ID of 0 for the first event's.
+    pub fn trailer(&self, pid: u32, tid: u32, time: u64) -> Vec<u8> {
+        let Some(first) = self.list.first() else { return Vec::new() };
+        let stated = [(TID, super::pair(pid, tid)), (TIME, time)].into_iter().filter(|(field, _)| first.has(*field));
+        let mut trailer: Vec<_> = stated.flat_map(|(_, value)| value.to_le_bytes()).collect();
+        trailer.resize(first.trailer_size(), 0);
+        trailer
+    }
+
     /// The timestamp of a record that is no sample; 0 for those that perf made up at the start.
     pub fn time_of(&self, record: Raw<'_>) -> u64 {
         let event = self.of(record).map(|(_, event)| event).filter(|event| event.has_trailer && event.has(TIME));

@@ -145,6 +145,12 @@ impl Mmap {
         Self { span, offset, name, file: FileId::Build(id), flags: self.flags & !HUGETLB, ..self.clone() }
     }
 
+    /// The same memory, with no file that perf could find for it.
+    pub fn renamed(&self, name: Name) -> Self {
+        let file = if matches!(self.file, FileId::Build(_)) { FileId::Unknown } else { self.file };
+        Self { name, file, flags: self.flags & !HUGETLB, ..self.clone() }
+    }
+
     /// Appends it as an MMAP2 record. False if it does not fit in one.
     pub fn write(&self, out: &mut Vec<u8>) -> bool {
         let (misc, identity) = match self.file {

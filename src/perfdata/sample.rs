@@ -46,6 +46,11 @@ impl<'a> Sample<'a> {
         Some(Self { event, mode, ip: ProcessAddr(ip), pid, tid, time, period, layout, rest })
     }
 
+    /// Every word after the fixed fields. The addresses of its callers are among them, however they were recorded.
+    pub fn words(&self) -> impl Iterator<Item = u64> + use<'a> {
+        self.rest.words()
+    }
+
     /// As much of it as is intact.
     pub fn stack(&self) -> Stack<'a> {
         let mut stack = Stack { mask: self.layout.registers, ..Stack::default() };

@@ -4,7 +4,7 @@ use super::Process;
 use super::procfs::Numbering;
 use crate::sys::clock::{self, SECOND};
 use crate::sys::query;
-use crate::text::Name;
+use crate::text::{Name, shell_word};
 use std::path::Path;
 
 #[derive(Clone)]
@@ -35,6 +35,12 @@ impl Sandbox {
     /// The last argument of the sentry.
     pub fn container(&self) -> String {
         self.arguments.last().map(Name::to_string).unwrap_or_default()
+    }
+
+    /// The start of a command line that runs a program in the sandbox.
+    pub fn command(&self) -> String {
+        let root = flag(&self.arguments, "root").map(|root| format!(" --root={}", shell_word(root.as_path())));
+        format!("runsc{} exec {}", root.unwrap_or_default(), shell_word(self.container()))
     }
 
     /// On KVM, guest code runs in a virtual machine and has no mappings on the host.

@@ -42,6 +42,8 @@ struct Stat {
     exited: bool,
     parent: Slot,
     kernel_thread: bool,
+    /// Whether it has run no program since its fork.
+    is_copy: bool,
     start: u64,
     virtual_size: u64,
     page_faults: u64,
@@ -51,6 +53,7 @@ struct Stat {
 impl Stat {
     fn parse(text: &[u8]) -> Option<Self> {
         const KERNEL_THREAD: u64 = 0x20_0000;
+        const FORKED_WITHOUT_EXEC: u64 = 0x40;
         // The comm may hold anything, parentheses included.
         let (open, close) = (memchr::memchr(b'(', text)?, memchr::memrchr(b')', text)?);
         let fields: Vec<_> = std::str::from_utf8(&text[close + 1..]).ok()?.split_whitespace().collect();
@@ -60,6 +63,7 @@ impl Stat {
             exited: matches!(*fields.first()?, "Z" | "X"),
             parent: Slot(field(4)? as u32),
             kernel_thread: field(9)? & KERNEL_THREAD != 0,
+            is_copy: field(9)? & FORKED_WITHOUT_EXEC != 0,
             start: field(22)?,
             virtual_size: field(23)?,
             page_faults: field(10)?,
@@ -135,6 +139,12 @@ impl Process {
         line.split(|&byte| byte == 0).filter(|argument| !argument.is_empty()).map(Name::new).collect()
     }
 
+    /// Its arguments and its environment, with blanks between them.
+    pub fn settings(&self) -> Vec<u8> {
+        let bytes = ["cmdline", "environ"].into_iter().flat_map(|name| self.read(name).unwrap_or_default());
+        bytes.map(|byte| if byte == 0 { b' ' } else { byte }).collect()
+    }
+
     /// Where a link such as `exe` or `root` points.
     pub fn link(&self, name: &str) -> Option<Name> {
         rustix::fs::readlinkat(&*self.dir, name, Vec::new()).ok().map(|target| Name::new(target.as_bytes()))
@@ -194,6 +204,37 @@ impl Process {
 
     pub fn parent(&self) -> Option<Self> {
         self.proc.at(self.parent).ok()
+    }
+
+    fn stat(&self) -> Option<Stat> {
+        Stat::parse(&self.read("stat").ok()?)
+    }
+
+    pub fn is_alive(&self) -> bool {
+        self.stat().is_some_and(|stat| !stat.exited) || self.proc.at(self.slot).is_ok_and(|now| now.id == self.id)
+    }
+
+    /// The process that it is a copy of, if that still runs the same program.
+    pub fn original(&self) -> Option<Self> {
+        let stack = self.stat().filter(|stat| stat.is_copy && stat.stack != 0)?.stack;
+        self.parent().filter(|parent| parent.stat().is_some_and(|stat| stat.stack == stack))
+    }
+
+    /// How far its CLOCK_MONOTONIC is ahead of ours.
+    pub fn clock_skew(&self) -> Option<i64> {
+        let offset = |text: io::Result<Vec<u8>>| {
+            let text = String::from_utf8(text.ok()?).ok()?;
+            let mut numbers =
+                text.strip_prefix("monotonic")?.split_whitespace().map(|number| number.parse::<i64>().ok());
+            numbers.next()??.checked_mul(clock::SECOND)?.checked_add(numbers.next()??)
+        };
+        if self.link("ns/time") == std::fs::read_link("/proc/self/ns/time").ok().map(|ours| Name::of_path(&ours)) {
+            return Some(0);
+        }
+        // The file describes the namespace of its children.
+        let theirs = offset(self.proc.read(&format!("{}/timens_offsets", self.slot.0)))
+            .filter(|_| self.link("ns/time") == self.link("ns/time_for_children"))?;
+        Some(theirs - offset(std::fs::read("/proc/self/timens_offsets"))?)
     }
 
     /// Each thread's id, as perf sees it, and its comm.

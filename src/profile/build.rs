@@ -6,10 +6,10 @@ use crate::addr::{Address, ProcessAddr};
 use crate::error::Result;
 use crate::evidence::kernel::Kernel;
 use crate::id::Pid;
-use crate::mapping::display_name;
+use crate::mapping::{CONTESTED, display_name};
 use crate::perfdata::Mode;
 use crate::perfdata::sample::Sample;
-use crate::reason::Reason;
+use crate::reason::{Reason, Taken};
 use crate::recording::spots::{Spot, Tally};
 use crate::recording::timeline::{ImageId, LATEST, MapId, Timeline};
 use crate::recording::{Cursor, Recording};
@@ -28,6 +28,7 @@ pub(crate) struct Depth {
     pub inlined: bool,
     pub lines: bool,
     pub demangle: crate::Demangle,
+    pub taken: Taken,
 }
 
 fn intern<T: Eq + Hash>(set: &mut FxIndexSet<T>, value: T) -> u32 {
@@ -91,16 +92,13 @@ impl Builder<'_> {
         context
     }
 
-    fn unknown(&mut self, library: String, in_kernel: bool, reason: Reason) -> LocationId {
+    fn unknown(&mut self, library: String, map: Option<MapId>, in_kernel: bool, reason: Reason) -> LocationId {
+        let taken = Taken { watching: self.replay.was_watched(), ..self.depth.taken };
+        let step = map.map_or_else(|| reason.next_step(taken).into(), |map| self.replay.next_step(map, reason, taken));
+        let frame = Frame::named(if reason == Reason::Contested { CONTESTED } else { "[unknown]" }.into());
         intern(
             &mut self.locations,
-            Location {
-                frame: Frame::named("[unknown]".into()),
-                library,
-                in_kernel,
-                unknown: Some(reason),
-                is_nameless: false,
-            },
+            Location { frame, library, in_kernel, unknown: Some((reason, step)), is_nameless: false },
         )
     }
 
@@ -120,21 +118,27 @@ impl Builder<'_> {
                             is_nameless: false,
                         },
                     ),
-                    Err(reason) => self.unknown(library.to_string(), true, reason),
+                    Err(reason) => self.unknown(library.to_string(), None, true, reason),
                 }];
             }
             (Mode::User, Some(map)) => map,
-            _ => return vec![self.unknown("[unknown]".into(), false, Reason::NotMapped)],
+            _ => return vec![self.unknown("[unknown]".into(), None, false, Reason::NotMapped)],
         };
         let (style, verdicts) = (self.depth.demangle, self.replay.verdicts(map));
         let (placed, distance) = match verdicts.at(addr) {
             Ok(found) => found,
             Err(reason) => {
-                return vec![self.unknown(display_name(&self.replay.timeline().map(map).record.name), false, reason)];
+                return vec![self.unknown(
+                    display_name(&self.replay.timeline().map(map).record.name),
+                    Some(map),
+                    false,
+                    reason,
+                )];
             }
         };
-        let Ok(entry) = placed.entry(distance) else {
-            return vec![self.unknown(placed.name.to_string(), false, Reason::NoSymbol)];
+        let entry = match placed.entry(distance) {
+            Ok(entry) => entry,
+            Err(reason) => return vec![self.unknown(placed.name.to_string(), Some(map), false, reason)],
         };
         let located = |frame| Location {
             frame,
@@ -240,7 +244,7 @@ pub(crate) fn build(recording: &Recording, replay: &Replay<'_>, kernel: &Kernel<
         && session.facts.events.list.iter().any(|event| event.has(crate::perfdata::attr::field::CALLCHAIN));
     let (addresses, resolved, functions, threads) = Default::default();
     let (cursor, unwinder, locations, contexts) =
-        (Cursor::new(timeline), Unwinder::new(replay), FxIndexSet::default(), FxIndexSet::default());
+        (replay.cursor(), Unwinder::new(replay), FxIndexSet::default(), FxIndexSet::default());
     let depth = Depth { callers: has_callers, ..depth };
     let mut builder = Builder {
         replay,
@@ -269,7 +273,7 @@ pub(crate) fn build(recording: &Recording, replay: &Replay<'_>, kernel: &Kernel<
     let spots = spots.filter(|spots| spots.clone().all(|(spot, tally)| builder.is_steady(spot, tally)));
     let (read, stacks) = stacks::add_up(|stacks| {
         let Some(spots) = spots else {
-            return recording.for_each_sample(session, "resolving", |sample| {
+            return recording.for_each_sample(session, "resolving", |sample, _| {
                 let weight = Weight { period: sample.period.max(1), samples: 1 };
                 events[sample.event].weight += weight;
                 stacks.add(weight, |key| builder.describe(sample, key));

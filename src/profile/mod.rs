@@ -8,6 +8,7 @@ use crate::id::Pid;
 use crate::reason::Reason;
 use crate::symbols::Frame;
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 /// Numbers each distinct value.
 pub(crate) type FxIndexSet<T> = indexmap::IndexSet<T, rustc_hash::FxBuildHasher>;
@@ -22,8 +23,8 @@ pub(crate) struct Location {
     /// The path of its binary.
     pub library: String,
     pub in_kernel: bool,
-    /// Why it has no name, if so.
-    pub unknown: Option<Reason>,
+    /// Why it has no name, if so, and what to do about that.
+    pub unknown: Option<(Reason, Arc<str>)>,
     /// Whether it goes by its address, as in `app+0x1a40`.
     pub is_nameless: bool,
 }
@@ -33,6 +34,10 @@ impl Location {
         self.library.rsplit('/').next().unwrap_or_default()
     }
 
+    pub fn reason(&self) -> Option<Reason> {
+        self.unknown.as_ref().map(|(reason, _)| *reason)
+    }
+
     pub fn source_line(&self) -> Option<String> {
         Some(format!("{}:{}", self.frame.file.as_ref()?.rsplit('/').next()?, self.frame.line.unwrap_or(0)))
     }
@@ -40,7 +45,7 @@ impl Location {
     /// Its name where the library is not shown beside it.
     pub fn label(&self) -> String {
         let name = match self.library_name() {
-            library if self.unknown.is_some() && !library.is_empty() => {
+            library if self.reason().is_some_and(|reason| reason != Reason::Contested) && !library.is_empty() => {
                 format!("[{}]", library.trim_matches(['[', ']']))
             }
             _ => self.frame.function.clone(),
@@ -120,14 +125,16 @@ impl Profile {
         self.stacks.retain(|(key, _)| keep(&self.contexts[key[0] as usize], &self.locations[key[1] as usize]));
     }
 
-    /// The samples that are in no known function, by reason and library, the most first.
-    pub fn unknown(&self, event: usize) -> Vec<(Reason, &str, Weight)> {
+    /// The samples that are in no known function, the most first: reason, library and next step.
+    pub fn unknown(&self, event: usize) -> Vec<(Reason, &str, &str, Weight)> {
         let mut sums = BTreeMap::<_, Weight>::new();
         for (leaf, weight) in self.stacks(event).map(|stack| (self.location(stack.frames[0]), stack.weight)) {
-            leaf.unknown.into_iter().for_each(|reason| *sums.entry((reason, &*leaf.library)).or_default() += weight);
+            leaf.unknown
+                .iter()
+                .for_each(|(reason, step)| *sums.entry((*reason, &*leaf.library, &**step)).or_default() += weight);
         }
         let mut unknown: Vec<_> =
-            sums.into_iter().map(|((reason, library), weight)| (reason, library, weight)).collect();
+            sums.into_iter().map(|((reason, library, step), weight)| (reason, library, step, weight)).collect();
         unknown.sort_by_key(|(.., weight)| std::cmp::Reverse(*weight));
         unknown
     }

@@ -6,17 +6,40 @@ use crate::addr::{ProcessAddr, Span};
 use crate::id::Pid;
 use std::ops::Range;
 
+/// Knows the JIT code within mappings.
+pub(crate) trait JitIndex {
+    fn covers(&self, image: ImageId, map: MapId) -> bool;
+    /// The JIT's function at an address, or the part of `hit` around it that has none.
+    fn refine(&self, image: ImageId, hit: Hit, addr: ProcessAddr, time: u64) -> Hit;
+}
+
 /// Looks up addresses, remembering the latest answers: samples come in runs from one process.
 pub(crate) struct Cursor<'a> {
     timeline: &'a Timeline,
+    jit: Option<&'a dyn JitIndex>,
     process: (Pid, Option<ImageId>, Range<u64>),
-    recent: Vec<(ImageId, Hit)>,
+    /// Each says too whether it may hold JIT code.
+    mappings: Vec<(ImageId, Hit, bool)>,
+    functions: Vec<(ImageId, Hit)>,
+}
+
+const NONE: Hit = Hit { owner: None, span: Span { start: ProcessAddr(0), end: ProcessAddr(0) }, during: 0..0 };
+const MAPPING_BITS: u32 = 10;
+const FUNCTION_BITS: u32 = 14;
+
+fn slot(image: ImageId, key: u64, bits: u32) -> usize {
+    ((key ^ u64::from(image.0) << 44).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - bits)) as usize
 }
 
 impl<'a> Cursor<'a> {
+    /// One that knows only the records.
     pub fn new(timeline: &'a Timeline) -> Self {
-        let none = (Timeline::KERNEL, Hit { owner: None, span: Span::default(), during: 0..0 });
-        Self { timeline, process: (0, None, 0..0), recent: vec![none; 1 << 10] }
+        let mappings = vec![(Timeline::KERNEL, NONE, false); 1 << MAPPING_BITS];
+        Self { timeline, jit: None, process: (0, None, 0..0), mappings, functions: Vec::new() }
+    }
+
+    pub fn with_jit(timeline: &'a Timeline, jit: &'a dyn JitIndex) -> Self {
+        Self { jit: Some(jit), ..Self::new(timeline) }
     }
 
     #[inline]
@@ -30,12 +53,26 @@ impl<'a> Cursor<'a> {
 
     #[inline]
     pub fn hit(&mut self, image: ImageId, addr: ProcessAddr, time: u64) -> &Hit {
-        let slot = ((addr.0 >> 14) ^ u64::from(image.0) << 40).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 54;
-        let (recent, time) = (&mut self.recent[slot as usize], time.min(LATEST));
-        if recent.0 != image || !recent.1.holds(addr, time) {
-            *recent = (image, self.timeline.lookup(image, addr, time));
+        self.find(image, addr, time).0
+    }
+
+    /// The same, and whether the mapping there may hold JIT code.
+    #[inline]
+    pub fn find(&mut self, image: ImageId, addr: ProcessAddr, time: u64) -> (&Hit, bool) {
+        let (mapping, time) = (&mut self.mappings[slot(image, addr.0 >> 14, MAPPING_BITS)], time.min(LATEST));
+        if mapping.0 != image || !mapping.1.holds(addr, time) {
+            let hit = self.timeline.lookup(image, addr, time);
+            let has_jit =
+                image != Timeline::KERNEL && self.jit.zip(hit.owner).is_some_and(|(jit, map)| jit.covers(image, map));
+            *mapping = (image, hit, has_jit);
         }
-        &recent.1
+        let Some(jit) = self.jit.filter(|_| mapping.2) else { return (&mapping.1, false) };
+        self.functions.resize(1 << FUNCTION_BITS, (Timeline::KERNEL, NONE));
+        let function = &mut self.functions[slot(image, addr.0 >> 6, FUNCTION_BITS)];
+        if function.0 != image || !function.1.holds(addr, time) {
+            *function = (image, jit.refine(image, mapping.1.clone(), addr, time));
+        }
+        (&function.1, true)
     }
 
     #[inline]

@@ -1,6 +1,7 @@
 //! A recording on disk: a file, or the folder that `perf record --threads` makes.
 
 use super::Session;
+use super::timeline::Origin;
 use crate::addr::{FileOffset, Span};
 use crate::blob::Blob;
 use crate::error::{Context, Error, Result, invalid};
@@ -180,21 +181,21 @@ impl Recording {
         Ok(Input::Stored(Self { name, parts, folder }, session))
     }
 
-    /// Calls `each` for every sample, in the order of the files.
+    /// Calls `each` for every sample and the place just before it, in the order of the files.
     pub fn for_each_sample(
         &self,
         session: &Session,
         what: &'static str,
-        mut each: impl FnMut(&Sample<'_>),
+        mut each: impl FnMut(&Sample<'_>, Origin),
     ) -> Result<()> {
         let mut progress = Progress::new(what, session.samples);
         let mut count = 0u64;
-        for (_, part) in &self.parts {
+        for (index, (_, part)) in self.parts.iter().enumerate() {
             let mut reader = part.reader(false);
             while let Some(item) = reader.next().map_err(|error| unreadable(&self.name, error))? {
                 let record = item.record().filter(|record| record.kind() == kind::SAMPLE);
                 if let Some(sample) = record.and_then(|record| Sample::parse(record, &session.facts.events)) {
-                    each(&sample);
+                    each(&sample, Origin { part: index, position: item.position, size: 0 });
                     count += 1;
                     if count.is_multiple_of(1024) {
                         progress.advance(1024);

@@ -7,7 +7,7 @@ pub(crate) mod spots;
 pub(crate) mod timeline;
 mod usage;
 
-pub(crate) use cursor::Cursor;
+pub(crate) use cursor::{Cursor, JitIndex};
 pub(crate) use files::{Input, MAIN_PART, Recording, part_number, spool, switched_files, unreadable};
 pub(crate) use session::Session;
 pub(crate) use usage::Usage;

@@ -6,23 +6,31 @@
 use crate::addr::ProcessAddr;
 use crate::id::Pid;
 use crate::lifetime::{Lifetime, Lifetimes};
-use crate::mapping::Backing;
+use crate::mapping::{Backing, JIT};
 use crate::perfdata::Mode;
 use crate::perfdata::record::{Change, Mmap};
 use crate::text::Name;
 use rustc_hash::FxHashMap;
 use std::ops::Range;
 
-/// An index into [`Timeline::maps`].
+/// An index into [`Timeline::maps`], or else a JIT's function, which has no record.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct MapId(pub u32);
+
+impl MapId {
+    pub const FIRST_JIT: Self = Self(1 << 31);
+
+    pub fn is_jit(self) -> bool {
+        self >= Self::FIRST_JIT
+    }
+}
 
 /// An index into [`Timeline::images`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct ImageId(pub u32);
 
 /// Where a record is in a recording.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Origin {
     pub part: usize,
     pub position: u64,
@@ -68,6 +76,8 @@ pub(crate) struct Timeline {
     pub images: Vec<Image>,
     pub lost_records: u64,
     pub lost_samples: u64,
+    /// What stands for the record of a JIT's function.
+    jit: Mapped,
     by_pid: FxHashMap<Pid, Vec<ImageId>>,
     comms: FxHashMap<Pid, Vec<(u64, Name)>>,
 }
@@ -75,7 +85,9 @@ pub(crate) struct Timeline {
 impl Default for Timeline {
     fn default() -> Self {
         let (maps, by_pid, comms) = Default::default();
-        Self { maps, images: vec![Image::default()], lost_records: 0, lost_samples: 0, by_pid, comms }
+        let record = Mmap::new(0, Mode::User, Default::default(), Default::default(), Name::new(JIT), &[]);
+        let jit = Mapped { record, time: 0, origin: Origin::default(), image: Self::KERNEL };
+        Self { maps, images: vec![Image::default()], lost_records: 0, lost_samples: 0, jit, by_pid, comms }
     }
 }
 
@@ -96,7 +108,7 @@ impl Timeline {
     }
 
     pub fn map(&self, id: MapId) -> &Mapped {
-        &self.maps[id.0 as usize]
+        self.maps.get(id.0 as usize).unwrap_or(&self.jit)
     }
 
     pub fn image(&self, id: ImageId) -> &Image {

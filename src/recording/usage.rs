@@ -25,34 +25,35 @@ pub(crate) struct Usage {
 
 impl Usage {
     /// Where the samples themselves are.
-    pub fn of(recording: &Recording, session: &Session) -> Result<Self> {
-        let usage = Self::of_spots(session).map_or_else(|| Self::read(recording, session, false), Ok)?;
+    pub fn of(recording: &Recording, session: &Session, cursor: &mut Cursor<'_>) -> Result<Self> {
+        let usage =
+            Self::of_spots(session, cursor).map_or_else(|| Self::read(recording, session, cursor, false), Ok)?;
         Ok(Self { is_complete: !session.facts.events.have_stacks() && !session.facts.has_trace, ..usage })
     }
 
     /// The same with their callers, where call chains have those. It takes another reading.
-    pub fn with_callers(self, recording: &Recording, session: &Session) -> Result<Self> {
+    pub fn with_callers(self, recording: &Recording, session: &Session, cursor: &mut Cursor<'_>) -> Result<Self> {
         if self.is_complete || session.facts.has_trace || session.facts.events.hide_addresses() {
             return Ok(self);
         }
-        Ok(Self { is_complete: true, ..Self::read(recording, session, true)? })
+        Ok(Self { is_complete: true, ..Self::read(recording, session, cursor, true)? })
     }
 
-    fn read(recording: &Recording, session: &Session, callers: bool) -> Result<Self> {
-        let (mut usage, mut cursor) = (Self::default(), Cursor::new(&session.timeline));
-        recording.for_each_sample(session, "counting", |sample| usage.add(sample, &mut cursor, callers))?;
+    fn read(recording: &Recording, session: &Session, cursor: &mut Cursor<'_>, callers: bool) -> Result<Self> {
+        let mut usage = Self::default();
+        recording.for_each_sample(session, "counting", |sample, _| usage.add(sample, cursor, callers))?;
         Ok(usage)
     }
 
     /// Saves reading the samples again, unless some address changed its meaning between two of them.
-    pub fn of_spots(session: &Session) -> Option<Self> {
-        let (mut cursor, mut usage) = (Cursor::new(&session.timeline), Self::default());
+    pub fn of_spots(session: &Session, cursor: &mut Cursor<'_>) -> Option<Self> {
+        let mut usage = Self::default();
         for (spot, tally) in session.spots.exactly()? {
             if spot.mode == Mode::User && !cursor.is_steady(spot, tally) {
                 return None;
             }
             usage.images.extend(session.timeline.images_during(spot.pid, tally.first, tally.last));
-            usage.count(spot, tally.first, tally.samples, &mut cursor);
+            usage.count(spot, tally.first, tally.samples, cursor);
         }
         Some(usage)
     }

@@ -14,8 +14,8 @@ pub(crate) struct Clocks {
     pub wall: i64,
     /// How far the recording's clock is ahead of `now`, if that can be measured.
     pub offset: Option<i64>,
-    /// Whether the recording has perf's default clock.
-    pub is_default: bool,
+    /// The recording's clock, unless that is perf's default.
+    pub id: Option<i32>,
 }
 
 /// A time by the recording's clock, which two clocks' drift leaves in some doubt.
@@ -34,6 +34,10 @@ impl Moment {
         }
     }
 
+    pub fn bounds(self) -> std::ops::Range<u64> {
+        self.earliest.max(0) as u64..self.latest.max(0) as u64
+    }
+
     pub fn likeliest(self) -> u64 {
         self.earliest.midpoint(self.latest).max(1) as u64
     }
@@ -47,13 +51,33 @@ fn drift(elapsed: i64) -> i64 {
 impl Clocks {
     pub fn of_look(&self, look: &Look) -> Moment {
         const MEASURED: i64 = SECOND / 20_000;
-        let (offset, doubt) = match (look.perf_offset.filter(|_| self.is_default), self.offset) {
+        let measured = match self.id {
+            None => look.perf_offset,
+            Some(libc::CLOCK_MONOTONIC) => look.monotonic_offset,
+            Some(libc::CLOCK_MONOTONIC_RAW) => Some(0),
+            Some(_) => None,
+        };
+        let (offset, doubt) = match (measured, self.offset) {
             (Some(offset), _) => (offset, MEASURED),
             (None, Some(offset)) => (offset, MEASURED + drift(self.now.saturating_sub(look.time))),
             // Both count from about the boot.
             (None, None) => (0, SECOND + drift(look.time)),
         };
         Moment { earliest: look.time, latest: look.time }.plus(offset, doubt)
+    }
+
+    /// A time by the clock of our looks, going by a look near it.
+    pub fn of_ours(&self, time: i64, look: &Look) -> Moment {
+        let elapsed = time.saturating_sub(look.time);
+        self.of_look(look).plus(elapsed, drift(elapsed))
+    }
+
+    /// The same for CLOCK_MONOTONIC.
+    pub fn of_monotonic(&self, time: i64, look: Option<&Look>) -> Option<Moment> {
+        match self.id {
+            Some(libc::CLOCK_MONOTONIC) => Some(Moment { earliest: time, latest: time }),
+            _ => Some(self.of_ours(time.saturating_sub(look?.monotonic_offset?), look?)),
+        }
     }
 
     /// When a file got the time `stamp`, going by the look that read it.

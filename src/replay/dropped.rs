@@ -4,7 +4,6 @@
 //! finds none at all once the main thread has exited.
 
 use super::Replay;
-use super::evidence::Source;
 use super::witness::Witness;
 use crate::history::Seen;
 use crate::id::Pid;
@@ -59,13 +58,10 @@ impl Replay<'_> {
             sides.len() > 1 || sides.contains(&Ordering::Equal)
         };
         // With no records and no other look, all there is to go by is a process older than the recording.
-        let is_only_witness = match witnesses[..].iter().map(|witness| &witness.from).collect::<Vec<_>>()[..] {
-            [Source::Live { started }] => {
-                described.is_none() && self.clocks().of_file(*started, None).latest < start as i64
-            }
-            _ => false,
-        };
-        let trailer = vec![0; self.session.facts.events.list.first().map_or(0, |event| event.trailer_size())];
+        let is_older = |witness: &Witness| self.clocks().of_file(witness.started, None).latest < start as i64;
+        let is_only_witness =
+            described.is_none() && matches!(&witnesses[..], [only] if only.is_live() && is_older(only));
+        let trailer = self.session.facts.events.trailer(0, 0, 0);
         let all = witnesses.iter().flat_map(|witness| witness.regions.iter().map(move |seen| (witness, seen)));
         let dropped = all.filter(|(_, seen)| described.is_none() || !seen.region.mapping.name.is_ascii());
         let sure = dropped.filter(|(witness, seen)| {

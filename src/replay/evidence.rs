@@ -5,7 +5,8 @@ use super::clocks::Clocks;
 use crate::blob::Blob;
 use crate::elf::Elf;
 use crate::history::History;
-use crate::id::{Boot, BuildId, Digest, Pid, ProcessId};
+use crate::id::{Boot, BuildId, Digest, FileState, Pid, ProcessId};
+use crate::jit::Log;
 use crate::reason::Miss;
 use crate::symbols::Binary;
 use crate::text::Name;
@@ -23,8 +24,8 @@ pub(crate) struct Machine {
 /// Where a history is from.
 #[derive(Clone, PartialEq, Eq)]
 pub(crate) enum Source {
-    /// A look just now, at a process that started at this wall time.
-    Live { started: i64 },
+    /// A look just now.
+    Live,
     /// A snapshot of the boot with this ID.
     Stored { boot: String },
 }
@@ -32,7 +33,18 @@ pub(crate) enum Source {
 pub(crate) struct Testimony {
     pub history: History,
     pub from: Source,
-    pub jit: Option<Arc<Binary>>,
+    /// When the process started, by the wall clock.
+    pub started: i64,
+    /// The JIT map that its snapshot holds.
+    pub jit_map: Option<Log>,
+}
+
+/// A JIT's log on the host, whose writer is not known.
+pub(crate) struct Left {
+    pub log: Log,
+    pub state: FileState,
+    /// Whether it is a map that we wrote.
+    pub is_ours: bool,
 }
 
 /// A search for a file that is no longer mapped, or not where we can see it.
@@ -72,8 +84,11 @@ pub(crate) trait Evidence {
     /// One of our own entries in perf's cache, if it is there and whole.
     fn entry(&self, id: BuildId) -> Option<Arc<Binary>>;
     fn digest(&self, file: &Blob) -> Option<Digest>;
-    /// The map that a JIT wrote in our own /tmp between two wall times.
-    fn host_map(&self, pid: Pid, started: i64, ended: i64) -> Option<Arc<Binary>>;
+    /// The JIT logs of a process or a sentry: those that were saved, and those that it has now.
+    fn jit_logs(&self, owner: ProcessId, from: &Source) -> Vec<Log>;
+    fn left_log(&self, path: &Name) -> Option<Left>;
+    /// What the user gave for a pid with `--merge`.
+    fn merged_logs(&self, pid: Pid) -> Vec<Log>;
     /// Makes the next questions look again, for a recording that is still going on.
     fn forget(&mut self);
 }

@@ -186,7 +186,7 @@ impl Trial<'_> {
         let mut witnesses =
             self.replay.evidence.machine().us.iter().flat_map(|&pid| self.replay.witnesses_of(pid).to_vec());
         witnesses.find_map(|witness| match witness.from {
-            Source::Live { started } if self.replay.clocks().of_file(started, None).latest < start => {
+            Source::Live if self.replay.clocks().of_file(witness.started, None).latest < start => {
                 self.seen_in(&witness, |_| true).filter(|placed| placed.proof.is_certain())
             }
             _ => None,

@@ -7,12 +7,13 @@ mod clocks;
 mod dropped;
 pub(crate) mod evidence;
 mod files;
+mod jit;
 pub(crate) mod live;
 mod pool;
 mod provenance;
 mod witness;
 
-use crate::addr::{Address, ElfAddr, ProcessAddr, Span, containing};
+use crate::addr::{Address, ProcessAddr, Span, containing};
 use crate::id::{BuildId, Pid};
 use crate::mapping::{Backing, path_of};
 use crate::perfdata::Mode;
@@ -31,7 +32,6 @@ pub(crate) use provenance::Provenance;
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::cell::{OnceCell, RefCell};
 use std::rc::Rc;
-use std::sync::Arc;
 use witness::Witness;
 
 /// The code at some addresses of a mapping, or why that is not known.
@@ -73,6 +73,7 @@ pub(crate) struct Replay<'a> {
     pub session: Session,
     pub evidence: Box<dyn Evidence + 'a>,
     known: Known,
+    jits: jit::Jits,
     /// The files that each path has stood for in the recording.
     files_at: FxHashMap<Name, FxHashSet<FileId>>,
     verdicts: RefCell<FxHashMap<MapId, Rc<Verdicts>>>,
@@ -81,8 +82,8 @@ pub(crate) struct Replay<'a> {
 
 impl<'a> Replay<'a> {
     pub fn new(session: Session, evidence: impl Evidence + 'a) -> Self {
-        let (known, files_at, verdicts) = Default::default();
-        let mut replay = Self { session, evidence: Box::new(evidence), known, files_at, verdicts, indexed: 0 };
+        let (known, jits, files_at, verdicts) = Default::default();
+        let mut replay = Self { session, evidence: Box::new(evidence), known, jits, files_at, verdicts, indexed: 0 };
         replay.catch_up();
         replay
     }
@@ -94,6 +95,7 @@ impl<'a> Replay<'a> {
     /// Takes in the mappings that were added to the session since the last call.
     pub fn catch_up(&mut self) {
         self.session.settle();
+        self.jits.forget();
         if self.indexed < self.timeline().maps.len() {
             self.known = Known::default();
             self.evidence.forget();
@@ -207,7 +209,9 @@ impl<'a> Replay<'a> {
     }
 
     pub fn verdicts(&self, id: MapId) -> Rc<Verdicts> {
-        if let Some(known) = self.verdicts.borrow().get(&id) {
+        if id.is_jit() {
+            return self.jit_verdict(id);
+        } else if let Some(known) = self.verdicts.borrow().get(&id) {
             return known.clone();
         }
         let (image, record) = (self.timeline().map(id).image, &self.timeline().map(id).record);
@@ -230,7 +234,6 @@ impl<'a> Replay<'a> {
                 None => self.by_content(id),
             },
         };
-        let verdicts = self.with_jit(id, verdicts);
         self.verdicts.borrow_mut().entry(id).or_insert(Rc::new(Verdicts(verdicts))).clone()
     }
 
@@ -258,32 +261,6 @@ impl<'a> Replay<'a> {
                 Err(Miss { reason: Reason::NotFound, tried: vec![Attempt { place: candidate::CACHE.into(), result }] })
             }
         }
-    }
-
-    /// Gives what is still unknown to the process's JIT map, if that names any of it.
-    fn with_jit(&self, id: MapId, mut verdicts: Vec<Verdict>) -> Vec<Verdict> {
-        let mapped = self.timeline().map(id);
-        let mut unknown = verdicts.iter_mut().filter(|verdict| verdict.outcome.is_err()).peekable();
-        let Some(map) = unknown.peek().and_then(|_| self.jit_map(mapped.image)) else { return verdicts };
-        for verdict in unknown {
-            if !map.table().within(Span::sized(ElfAddr(verdict.span.start.0), verdict.span.len())).is_empty() {
-                verdict.outcome = Ok(Placement::in_jit_map(&map, verdict.span.start, mapped.record.pid));
-            }
-        }
-        verdicts
-    }
-
-    pub fn jit_map(&self, image: ImageId) -> Option<Arc<Binary>> {
-        let mut seen = self
-            .viewpoints(image)
-            .filter(|(witness, image)| witness::any_is_at(&witness.looks, self.timeline(), *image));
-        seen.find_map(|(witness, _)| witness.jit.clone()).or_else(|| {
-            let (own, clocks) = (self.timeline().image(image), self.clocks());
-            let age = clocks.now + clocks.offset.unwrap_or(0) - own.since as i64;
-            self.evidence
-                .host_map(own.pid, clocks.wall - age - 2 * SECOND, self.session.written)
-                .filter(|_| self.is_local())
-        })
     }
 
     /// The path and identity of each mapping's file that has been judged, in the recording's order.

@@ -5,6 +5,7 @@ use super::evidence::{Source, Testimony};
 use crate::addr::{ProcessAddr, Span};
 use crate::history::{History, Identity, Look, Seen};
 use crate::id::Pid;
+use crate::jit::Log;
 use crate::recording::timeline::{ImageId, LATEST, Timeline};
 use crate::symbols::Binary;
 use crate::text::Name;
@@ -22,7 +23,8 @@ pub(super) struct Witness {
     /// For each region, the highest end among it and those before it.
     reach: Vec<ProcessAddr>,
     pub from: Source,
-    pub jit: Option<Arc<Binary>>,
+    pub started: i64,
+    pub jit_map: Option<Log>,
     /// For a look, the libraries that came with the program.
     needed: RefCell<FxHashMap<usize, FxHashSet<*const Binary>>>,
 }
@@ -41,17 +43,38 @@ pub(super) fn any_is_at(looks: &[Look], timeline: &Timeline, image: ImageId) -> 
 }
 
 impl Witness {
-    fn new(Testimony { history: History { process, looks, mut regions }, from, jit }: Testimony) -> Rc<Self> {
+    fn new(
+        Testimony { history: History { process, looks, mut regions }, from, started, jit_map }: Testimony,
+    ) -> Rc<Self> {
         regions.sort_by_key(|seen| seen.region.mapping.span);
         let reach = regions.iter().scan(ProcessAddr(0), |highest, seen| {
             *highest = seen.region.mapping.span.end.max(*highest);
             Some(*highest)
         });
-        Rc::new(Self { process, looks, reach: reach.collect(), regions, from, jit, needed: RefCell::default() })
+        Rc::new(Self {
+            process,
+            looks,
+            reach: reach.collect(),
+            regions,
+            from,
+            started,
+            jit_map,
+            needed: RefCell::default(),
+        })
+    }
+
+    /// The same without its regions, which hold files open.
+    pub fn bare(&self) -> Rc<Self> {
+        let history = History {
+            process: self.process.clone(),
+            looks: self.looks.last().into_iter().copied().collect(),
+            regions: Vec::new(),
+        };
+        Self::new(Testimony { history, from: self.from.clone(), started: self.started, jit_map: self.jit_map.clone() })
     }
 
     pub fn is_live(&self) -> bool {
-        matches!(self.from, Source::Live { .. })
+        self.from == Source::Live
     }
 
     pub fn overlapping(&self, span: Span<ProcessAddr>) -> impl Iterator<Item = &Seen> {
@@ -150,7 +173,7 @@ impl Replay<'_> {
 
     pub(super) fn is_of_this_boot(&self, witness: &Witness) -> bool {
         match &witness.from {
-            Source::Live { .. } => true,
+            Source::Live => true,
             Source::Stored { boot } => *boot == self.evidence.machine().boot.id,
         }
     }

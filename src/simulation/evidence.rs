@@ -6,10 +6,11 @@ use super::world::{BOOTED, FileNo, PERF_OFFSET, Root, World};
 use crate::blob::Blob;
 use crate::history::{History, Seen};
 use crate::id::{Boot, BuildId, Digest, Pid, ProcessId};
+use crate::jit::Log;
 use crate::reason::Miss;
 use crate::replay::Clocks;
 use crate::replay::candidate::{Candidate, Candidates, Found, Origin};
-use crate::replay::evidence::{Cached, Evidence, Machine, Search, Source, Testimony};
+use crate::replay::evidence::{Cached, Evidence, Left, Machine, Search, Source, Testimony};
 use crate::symbols::Binary;
 use crate::text::Name;
 use std::rc::Rc;
@@ -29,7 +30,8 @@ fn testimony(history: &History<Build>, from: Source) -> Testimony {
     };
     let (process, looks, regions) =
         (history.process.clone(), history.looks.clone(), history.regions.iter().map(open).collect());
-    Testimony { history: History { process, looks, regions }, from, jit: None }
+    let started = BOOTED + process.id.start as i64;
+    Testimony { history: History { process, looks, regions }, from, started, jit_map: None }
 }
 
 impl<'a> Simulated<'a> {
@@ -60,13 +62,12 @@ impl Evidence for Simulated<'_> {
     }
 
     fn clocks(&self, _: Option<i32>) -> Clocks {
-        Clocks { now: self.world.now, wall: BOOTED + self.world.now, offset: Some(PERF_OFFSET), is_default: true }
+        Clocks { now: self.world.now, wall: BOOTED + self.world.now, offset: Some(PERF_OFFSET), id: None }
     }
 
     fn look(&self, pid: Pid) -> Option<Testimony> {
         let (identity, look, regions) = self.world.look(self.world.processes.get(&pid)?);
-        let started = BOOTED + identity.id.start as i64;
-        Some(testimony(&History::of_one(identity, look, regions), Source::Live { started }))
+        Some(testimony(&History::of_one(identity, look, regions), Source::Live))
     }
 
     fn snapshots(&self, pid: Pid, _: &dyn Fn(&Boot) -> bool) -> Vec<Testimony> {
@@ -110,8 +111,16 @@ impl Evidence for Simulated<'_> {
         file.digest().ok()
     }
 
-    fn host_map(&self, _: Pid, _: i64, _: i64) -> Option<Arc<Binary>> {
+    fn jit_logs(&self, _: ProcessId, _: &Source) -> Vec<Log> {
+        Vec::new()
+    }
+
+    fn left_log(&self, _: &Name) -> Option<Left> {
         None
+    }
+
+    fn merged_logs(&self, _: Pid) -> Vec<Log> {
+        Vec::new()
     }
 
     fn forget(&mut self) {}

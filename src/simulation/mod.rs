@@ -130,7 +130,7 @@ fn try_history(seed: u64) -> Tally {
     let (Some((perf, session)), mut tally) = (story.recording.take(), Tally::default()) else { unreachable!() };
     let window = session.window.map_or((0, 0), |(first, last)| (first as i64 - PERF_OFFSET, last as i64 - PERF_OFFSET));
     let replay = Replay::new(session, Simulated::new(&story.world, &story.cache));
-    let usage = Usage::of_spots(&replay.session).map(|mut usage| {
+    let usage = Usage::of_spots(&replay.session, &mut replay.cursor()).map(|mut usage| {
         usage.is_complete = true;
         usage
     });

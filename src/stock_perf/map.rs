@@ -28,13 +28,7 @@ pub(crate) enum MapState {
 
 impl MapContent {
     pub fn of(seen: &Observation) -> Self {
-        let jit = seen.jit_names();
-        let code = seen.regions.iter().filter_map(|region| {
-            let span = region.mapping.span;
-            let in_jit_map = || Some(Placement::in_jit_map(jit.as_ref()?, span.start, seen.identity.id.pid));
-            Some((span, region.outcome.clone().ok().or_else(in_jit_map)?))
-        });
-        Self(code.collect())
+        Self(seen.regions.iter().filter_map(|region| Some((region.mapping.span, seen.named(region).ok()?))).collect())
     }
 
     /// A hash of all that decides the map's text, which is much cheaper than the text.

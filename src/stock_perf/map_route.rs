@@ -33,7 +33,7 @@ pub(super) fn write(env: &Env, replay: &Replay<'_>, choice: &Choice, usage: &Usa
     let mut written = FxHashSet::default();
     for (pid, (image, ids)) in by_pid.into_iter().filter(|(_, (_, ids))| ids.iter().any(|id| fixed.contains(id))) {
         let is_foreign = env.proc.process(pid).is_ok_and(|owner| perf_map::is_foreign(&perf_map::path(pid), &owner));
-        if is_foreign || replay.jit_map(image).is_some() {
+        if is_foreign || replay.jit_code(image).is_some() {
             log::warn(format!("pid {pid} takes the build-ID route, since another program writes its map"));
         } else if let Some(content) = content(replay, &ids, &fixed) {
             content.publish(env, &perf_map::path(pid), None, Access::default())?;

@@ -1,9 +1,11 @@
 //! Gives stock perf the names: what it would do unaided, the plan to change that, and carrying it out.
 
+pub(crate) mod jit_file;
 pub(crate) mod launch;
 pub(crate) mod map;
 mod map_route;
 pub(crate) mod naming;
+mod overlay;
 pub(crate) mod plan;
 pub(crate) mod publish;
 pub(crate) mod stream;
@@ -19,6 +21,7 @@ use crate::reason::Taken;
 use crate::recording::{Recording, Usage};
 use crate::replay::Replay;
 use crate::store::perf_cache::PerfCache;
+use overlay::Overlays;
 use plan::{Action, Choice, Plan, Planner, Reader};
 use publish::Publisher;
 use rustc_hash::FxHashSet;
@@ -51,23 +54,29 @@ pub(crate) fn taken(env: &Env, replay: &Replay<'_>) -> Taken {
 pub(crate) fn prepare(env: &Env, recording: &Recording, replay: &Replay<'_>, route: Route<'_>) -> Result<Prepared> {
     let (cache, reader) =
         if let Route::Pack(cache) = route { (cache, Reader::Elsewhere) } else { (&env.cache, Reader::Here) };
-    let mut usage = Usage::of(recording, &replay.session)?;
+    let mut cursor = replay.cursor();
+    let mut usage = Usage::of(recording, &replay.session, &mut cursor)?;
     if !usage.is_complete && (reader == Reader::Elsewhere || callers_are_cheaper(recording, replay, &usage)) {
-        usage = usage.with_callers(recording, &replay.session)?;
+        usage = usage.with_callers(recording, &replay.session, &mut cursor)?;
     }
     let (mut planner, mut publisher) = (Planner::default(), Publisher::new(env, cache));
     let mut choice = planner.choose(replay, Some(&usage), reader);
     if matches!(route, Route::MapFile) {
         choice.by_map = map_route::write(env, replay, &choice, &usage)?;
     }
-    let edits = carry_out(replay, &mut planner, &choice, &mut publisher)?;
+    let mut overlays = Overlays::default();
+    if usage.images.iter().any(|&image| replay.may_have_jit(image)) {
+        recording
+            .for_each_sample(&replay.session, "placing", |sample, origin| overlays.add(sample, origin, &mut cursor))?;
+    }
+    let edits = carry_out(replay, &mut planner, &choice, &mut overlays, &mut publisher)?;
     let earlier = choice.with(Action::Keep).filter_map(|id| match replay.timeline().map(id).record.file {
         FileId::Build(id) if id.is_derived() => Some(id),
         _ => None,
     });
     let mut counts = Counts::default();
-    counts.add(replay, &usage, &publisher);
-    let summary = counts.summary(replay.session.samples, planner.changed, taken(env, replay));
+    counts.add(replay, &usage, &publisher, taken(env, replay));
+    let summary = counts.summary(replay.session.samples, planner.changed);
     Ok(Prepared { edits, entries: publisher.entries().chain(earlier).collect(), summary })
 }
 
@@ -94,6 +103,7 @@ fn carry_out(
     replay: &Replay<'_>,
     planner: &mut Planner,
     choice: &Choice,
+    overlays: &mut Overlays,
     publisher: &mut Publisher<'_>,
 ) -> Result<Plan> {
     let timeline = replay.timeline();
@@ -105,7 +115,9 @@ fn carry_out(
     let verdicts: Vec<_> = choice.with(Action::HandOver).filter(by_cache).map(|id| replay.verdicts(id)).collect();
     publisher.unwinds = replay.session.facts.events.copy_stacks();
     publisher.publish(verdicts.iter().flat_map(|verdicts| verdicts.placements()))?;
-    Ok(planner.edits(replay, choice, &|placed| publisher.entry(placed)))
+    let mut plan = planner.edits(replay, choice, &|placed| publisher.entry(placed));
+    planner.changed += overlays.finish(replay, publisher, &mut planner.naming, &mut plan)?;
+    Ok(plan)
 }
 
 /// Fixes a finished recording where it is. `check` may object before anything is written.

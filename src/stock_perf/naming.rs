@@ -36,6 +36,12 @@ impl Naming {
             .is_some_and(|&owner| owner != file && matches!(owner, FileId::Build(id) if id.is_derived()))
     }
 
+    /// `wanted`, with a tag if another file goes by that.
+    pub fn unique(&mut self, wanted: &str, entry: BuildId) -> Name {
+        let is_free = *self.owners.entry(Name::new(wanted)).or_insert(FileId::Build(entry)) == FileId::Build(entry);
+        Name::new(if is_free { wanted.into() } else { format!("{wanted}{}", entry.tag()) })
+    }
+
     /// The binary's own path if no other file goes by it, and else one like it. `is_shadowed` is
     /// whether the host has an unrelated file there, which breaks perf 7's unwinding.
     pub fn name(&mut self, placed: &Placement, entry: BuildId, is_shadowed: bool) -> Name {

@@ -23,6 +23,9 @@ use std::sync::Arc;
 const MAY_MISLEAD: &str = "the recording is from another machine or boot, and perf may take this machine's files for \
                            its missing binaries; give perf `--symfs /none` to prevent that";
 
+/// perf reads no map for memory with this name.
+pub(super) const HIDDEN_MEMORY: &str = "//anon (unverified)";
+
 /// The edits for each part of a recording.
 pub(crate) type Plan = BTreeMap<usize, Edits>;
 
@@ -69,7 +72,7 @@ fn file_key(record: &Mmap) -> FileKey {
 
 #[derive(Default)]
 pub(crate) struct Planner {
-    naming: Naming,
+    pub(super) naming: Naming,
     /// What the records of each file have become, in one address space and anywhere.
     renamed: FxHashMap<(Option<ImageId>, FileKey), (Name, BuildId)>,
     pub changed: u64,
@@ -111,6 +114,12 @@ impl Planner {
                 Some(placed) if agreed.contains(&Arc::as_ptr(&placed.binary)) => Action::Keep,
                 Some(_) if is_visitor && visibility(replay, id) == PerfVisibility::Sees => Action::Keep,
                 Some(_) => Action::HandOver,
+                // A map may be written later, or be on the other machine.
+                None if unaided::reads_map(record)
+                    && (reader == Reader::Elsewhere || (usage.is_none() && !is_visitor)) =>
+                {
+                    Action::Hide
+                }
                 None if visibility(replay, id) != PerfVisibility::Misled => Action::Keep,
                 None if is_visitor => {
                     log::warn(MAY_MISLEAD);
@@ -193,9 +202,10 @@ impl Planner {
         entries: Entries<'_>,
     ) -> Mmap {
         let is_file = record.backing() == Backing::File;
+        let is_risky = is_file || (unaided::reads_map(record) && replay.perf_may_misread_map(image));
         let Some((placed, entry)) = verdict.outcome.as_ref().ok().and_then(|placed| Some((placed, entries(placed)?)))
         else {
-            return if is_file { hidden(record.part(verdict.span)) } else { record.part(verdict.span) };
+            return if is_risky { hidden(record.part(verdict.span)) } else { record.part(verdict.span) };
         };
         let is_it = |host: &crate::elf::Elf| placed.elf().is_some_and(|elf| same_program(host, elf));
         let is_shadowed = replay.evidence.on_host(&placed.name).is_some_and(|host| !host.elf.as_ref().is_ok_and(is_it));
@@ -248,12 +258,9 @@ fn agreed(replay: &Replay<'_>, hits: &BTreeMap<MapId, Vec<(ProcessAddr, u64)>>) 
 }
 
 /// The record under a name that no file has, and without a build ID that would lead perf to one.
-fn hidden(mut record: Mmap) -> Mmap {
-    record.name = Name::new([&record.name.without_suffix(UNVERIFIED), UNVERIFIED.as_bytes()].concat());
-    if matches!(record.file, FileId::Build(_)) {
-        record.file = FileId::Unknown;
-    }
-    record
+fn hidden(record: Mmap) -> Mmap {
+    let marked = || Name::new([&record.name.without_suffix(UNVERIFIED), UNVERIFIED.as_bytes()].concat());
+    record.renamed(if unaided::reads_map(&record) { Name::new(HIDDEN_MEMORY) } else { marked() })
 }
 
 /// A part of the record, for perf to look up in the map. It keeps its identity, so that we can

@@ -1,5 +1,6 @@
 //! Puts binaries into perf's cache, with all that it needs to name, annotate and unwind them.
 
+use super::jit_file::JitFile;
 use crate::blob::BlobKey;
 use crate::elf::supplement;
 use crate::elf::write::{Part, Shape, SymbolFile};
@@ -31,11 +32,12 @@ pub(crate) struct Publisher<'a> {
     pub unwinds: bool,
     /// Each is held, so that no other takes its address. It has no ID if its files could not be read to the end.
     done: FxHashMap<Key, (Arc<Binary>, Option<BuildId>)>,
+    jit_files: Vec<BuildId>,
 }
 
 impl<'a> Publisher<'a> {
     pub fn new(env: &'a Env, cache: &'a PerfCache) -> Self {
-        Self { env, cache, unwinds: false, done: FxHashMap::default() }
+        Self { env, cache, unwinds: false, done: FxHashMap::default(), jit_files: Vec::new() }
     }
 
     pub fn entry(&self, placed: &Placement) -> Option<BuildId> {
@@ -47,7 +49,7 @@ impl<'a> Publisher<'a> {
     }
 
     pub fn entries(&self) -> impl Iterator<Item = BuildId> {
-        self.done.values().filter_map(|(_, id)| *id)
+        self.done.values().filter_map(|(_, id)| *id).chain(self.jit_files.iter().copied())
     }
 
     pub fn publish<'p>(&mut self, placements: impl Iterator<Item = &'p Placement>) -> Result<()> {
@@ -63,6 +65,11 @@ impl<'a> Publisher<'a> {
         let done = new.into_par_iter().map(publish).collect::<Result<Vec<_>>>()?;
         self.done.extend(done);
         Ok(())
+    }
+
+    pub(super) fn publish_jit(&mut self, make: impl FnOnce() -> io::Result<JitFile>) -> Result<JitFile> {
+        let file = make().and_then(|file| self.cache.add_entry(&file.entry, None).map(|()| file));
+        file.inspect(|file| self.jit_files.push(file.entry.symbols.id)).context(|| self.cache.failure())
     }
 
     fn add(&self, placed: &Placement) -> io::Result<BuildId> {

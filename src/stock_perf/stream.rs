@@ -1,5 +1,6 @@
 //! A pipe-mode recording, rewritten as it passes.
 
+use super::overlay::Overlays;
 use super::plan::{self, Planner};
 use super::publish::Publisher;
 use super::summary::{Counts, Summary};
@@ -10,7 +11,8 @@ use crate::perfdata::reader::{Form, Item, Reader};
 use crate::perfdata::rewrite::write_edited;
 use crate::perfdata::sample::Sample;
 use crate::perfdata::{Raw, kind};
-use crate::recording::{Cursor, Session, Usage, unreadable};
+use crate::recording::timeline::Origin;
+use crate::recording::{Session, Usage, unreadable};
 use crate::sys::clock;
 use std::io::{BufWriter, Read, Write};
 
@@ -36,12 +38,18 @@ impl Batch {
 
 /// Copies `input`, whose header has been read, to `out`. If fixing fails, the rest still goes
 /// through before that is reported: a live recording cannot be made again.
-pub(crate) fn run(env: &Env, header: &[u8], input: impl Read, out: impl Write) -> Result<Summary> {
+pub(crate) fn run(
+    env: &Env,
+    header: &[u8],
+    input: impl Read,
+    out: impl Write,
+    before_batch: &dyn Fn(),
+) -> Result<Summary> {
     let cannot_write = || "cannot write the output".to_owned();
     let (mut reader, mut out) = (Reader::new(input, false), BufWriter::with_capacity(256 << 10, out));
     let (mut replay, mut planner) = (crate::evidence::replay(env, Session::default()), Planner::default());
     let (mut batch, mut counts, mut publisher) = (Batch::default(), Counts::default(), Publisher::new(env, &env.cache));
-    let (mut unpacking, mut failure) = (false, None);
+    let (mut unpacking, mut failure, mut overlays) = (false, None, Overlays::default());
     out.write_all(header).context(cannot_write)?;
     loop {
         let item = reader.next().map_err(|error| unreadable("the stream", error))?;
@@ -67,11 +75,20 @@ pub(crate) fn run(env: &Env, header: &[u8], input: impl Read, out: impl Write) -
                 continue;
             }
         }
+        before_batch();
         replay.session.written = clock::wall();
         replay.catch_up();
         let choice = planner.choose(&replay, None, plan::Reader::Here);
+        let (mut usage, mut cursor) = (Usage::default(), replay.cursor());
+        for item in batch.iter() {
+            let record = item.record().filter(|record| record.kind() == kind::SAMPLE);
+            if let Some(sample) = record.and_then(|record| Sample::parse(record, &replay.session.facts.events)) {
+                usage.add(&sample, &mut cursor, false);
+                overlays.add(&sample, Origin { part: 0, position: item.position, size: 0 }, &mut cursor);
+            }
+        }
         let planned = if failure.is_none() {
-            super::carry_out(&replay, &mut planner, &choice, &mut publisher)
+            super::carry_out(&replay, &mut planner, &choice, &mut overlays, &mut publisher)
         } else {
             Ok(Default::default())
         };
@@ -81,19 +98,13 @@ pub(crate) fn run(env: &Env, header: &[u8], input: impl Read, out: impl Write) -
             .and_then(|mut edits| edits.remove(&0))
             .unwrap_or_default();
         unpacking |= !edits.is_empty();
-        let (mut usage, mut cursor) = (Usage::default(), Cursor::new(replay.timeline()));
         for item in batch.iter() {
-            let record = item.record().filter(|record| record.kind() == kind::SAMPLE);
-            record
-                .and_then(|record| Sample::parse(record, &replay.session.facts.events))
-                .into_iter()
-                .for_each(|sample| usage.add(&sample, &mut cursor, false));
             if item.form != if unpacking { Form::Container } else { Form::Unpacked } {
                 write_edited(item, &edits, &mut out).context(cannot_write)?;
             }
         }
         out.flush().context(cannot_write)?;
-        counts.add(&replay, &usage, &publisher);
+        counts.add(&replay, &usage, &publisher, super::taken(env, &replay));
         replay.session.spots = Default::default();
         replay.session.before_samples = None;
         batch.bytes.clear();
@@ -106,5 +117,5 @@ pub(crate) fn run(env: &Env, header: &[u8], input: impl Read, out: impl Write) -
         log::warn("the stream ends inside a record, as when perf is killed; that record is left out");
     }
     failure.map_or_else(|| crate::evidence::check_named_files(env, &replay), Err)?;
-    Ok(counts.summary(replay.session.samples, planner.changed, super::taken(env, &replay)))
+    Ok(counts.summary(replay.session.samples, planner.changed))
 }

@@ -15,53 +15,53 @@ use std::collections::BTreeMap;
 pub(super) struct Counts {
     kernel: u64,
     named: u64,
-    unnamed: BTreeMap<(String, Reason), u64>,
+    /// By library, reason and next step.
+    unnamed: BTreeMap<(String, Reason, String), u64>,
 }
 
 impl Counts {
-    pub fn add(&mut self, replay: &Replay<'_>, usage: &Usage, publisher: &Publisher<'_>) {
+    pub fn add(&mut self, replay: &Replay<'_>, usage: &Usage, publisher: &Publisher<'_>, taken: Taken) {
         self.kernel += usage.kernel;
-        self.add_unnamed("[unknown]".into(), Reason::NotMapped, usage.unmapped);
+        if usage.unmapped > 0 {
+            let reason = Reason::NotMapped;
+            *self.unnamed.entry(("[unknown]".into(), reason, reason.advice().into())).or_default() += usage.unmapped;
+        }
         for (id, hits) in usage.by_mapping() {
             let verdicts = replay.verdicts(id);
             for verdict in &verdicts.0 {
                 let inside = &hits[hits.partition_point(|hit| hit.0 < verdict.span.start)
                     ..hits.partition_point(|hit| hit.0 < verdict.span.end)];
-                let samples = inside.iter().map(|(_, samples)| samples).sum();
-                match &verdict.outcome {
-                    _ if samples == 0 => {}
-                    Err(miss) => {
-                        self.add_unnamed(display_name(&replay.timeline().map(id).record.name), miss.reason, samples)
-                    }
-                    Ok(placed) if publisher.has_failed(placed) => {
-                        self.add_unnamed(placed.name.to_string(), Reason::NotElf, samples)
-                    }
-                    Ok(placed) => {
+                let placed = match &verdict.outcome {
+                    Ok(placed) if !id.is_jit() && publisher.has_failed(placed) => Err(Reason::NotElf),
+                    outcome => outcome.as_ref().map_err(|miss| miss.reason),
+                };
+                let mut gaps = BTreeMap::<_, u64>::new();
+                for &(addr, samples) in inside.iter().filter(|(_, samples)| *samples > 0) {
+                    let entry = placed.and_then(|placed| {
                         let table = placed.binary.shown_already().unwrap_or_else(|| placed.binary.table());
-                        let entry = |addr: u64| table.find(placed.addr(addr - verdict.span.start.0)?);
-                        let named =
-                            inside.iter().filter(|(addr, _)| entry(addr.0).is_some_and(|entry| entry.is_named()));
-                        let named: u64 = named.map(|(_, samples)| samples).sum();
-                        self.named += named;
-                        self.add_unnamed(placed.name.to_string(), Reason::NoSymbol, samples - named);
-                    }
+                        placed.entry_in(table, addr.0 - verdict.span.start.0)
+                    });
+                    *match entry {
+                        Ok(entry) if entry.is_named() => &mut self.named,
+                        _ => gaps.entry(entry.err().unwrap_or(Reason::NoSymbol)).or_default(),
+                    } += samples;
+                }
+                for (reason, samples) in gaps {
+                    let name =
+                        verdict.outcome.as_ref().map_or(&replay.timeline().map(id).record.name, |placed| &placed.name);
+                    let key = (display_name(name), reason, replay.next_step(id, reason, taken).to_string());
+                    *self.unnamed.entry(key).or_default() += samples;
                 }
             }
         }
     }
 
-    fn add_unnamed(&mut self, path: String, reason: Reason, samples: u64) {
-        if samples > 0 {
-            *self.unnamed.entry((path, reason)).or_default() += samples;
-        }
-    }
-
-    pub fn summary(self, samples: u64, rewritten_mappings: u64, taken: Taken) -> Summary {
-        let gaps = self.unnamed.into_iter().map(|((path, reason), samples)| Gap {
+    pub fn summary(self, samples: u64, rewritten_mappings: u64) -> Summary {
+        let gaps = self.unnamed.into_iter().map(|((path, reason, next_step), samples)| Gap {
             path,
             samples,
             reason,
-            next_step: reason.next_step(taken),
+            next_step,
         });
         let mut gaps: Vec<_> = gaps.collect();
         gaps.sort_by_key(|gap| std::cmp::Reverse(gap.samples));
@@ -87,7 +87,7 @@ struct Gap {
     path: String,
     samples: u64,
     reason: Reason,
-    next_step: &'static str,
+    next_step: String,
 }
 
 #[derive(Serialize)]

@@ -45,6 +45,8 @@ pub(crate) fn visibility(replay: &Replay<'_>, id: MapId) -> PerfVisibility {
         (_, Backing::Vdso) if !replay.is_local() => return Blind,
         // perf reads its own vDSO, for a 32-bit process too.
         (_, Backing::Vdso) => return if record.span.start.0 >> 32 == 0 { Misled } else { Sees },
+        _ if id.is_jit() => return Blind,
+        _ if reads_map(record) && replay.perf_may_misread_map(replay.timeline().map(id).image) => return Misled,
         (_, Backing::File) if !reads_map(record) => {}
         _ => return Blind,
     }

@@ -2,7 +2,7 @@
 
 use super::perf_cache::{self, PerfCache};
 use super::{
-    BOOT_FILE, BOOTS, INDEX, KALLSYMS, MARKER, OBJECTS, Store, TABLES, entries, parse_snapshot_name, perf_map,
+    BOOT_FILE, BOOTS, INDEX, KALLSYMS, MARKER, OBJECTS, Store, TABLES, entries, jit, parse_snapshot_name, perf_map,
     read_snapshot,
 };
 use crate::error::{Context, Result};
@@ -40,11 +40,18 @@ struct Item {
 
 fn item(path: PathBuf) -> Option<Item> {
     let stamp = Stamp::from(&fs::symlink_metadata(&path).ok()?);
-    Some(Item {
-        path,
-        size: stamp.size,
-        age: Duration::from_nanos(clock::wall().saturating_sub(stamp.modified).max(0) as u64),
-    })
+    let age = Duration::from_nanos(clock::wall().saturating_sub(stamp.modified).max(0) as u64);
+    if !is_jit_folder(&path) {
+        return Some(Item { path, size: stamp.size, age });
+    }
+    let files: Vec<_> = entries(&path).filter_map(|(_, file)| item(file)).collect();
+    let age = files.iter().map(|file| file.age).min().unwrap_or(age);
+    Some(Item { path, size: files.iter().map(|file| file.size).sum(), age })
+}
+
+/// A process's JIT logs, which count as one file.
+fn is_jit_folder(path: &Path) -> bool {
+    path.to_str().is_some_and(|path| path.ends_with(jit::SUFFIX)) && !path.is_symlink() && path.is_dir()
 }
 
 fn hashed(folder: &Path) -> impl Iterator<Item = (Digest, Item)> + use<> {
@@ -58,7 +65,8 @@ struct Pruner {
 
 impl Pruner {
     fn remove(&mut self, item: &Item) -> u64 {
-        if !self.policy.dry_run && fs::remove_file(&item.path).is_err() {
+        let remove = if is_jit_folder(&item.path) { fs::remove_dir_all } else { fs::remove_file };
+        if !self.policy.dry_run && remove(&item.path).is_err() {
             return 0;
         }
         self.pruned.removed.push(item.path.clone());
@@ -111,7 +119,8 @@ impl Pruner {
         let (mut snapshots, mut users) = (Vec::new(), FxHashMap::<Digest, usize>::default());
         for folder in &boots {
             for (name, path) in entries(folder) {
-                let (Some((id, _)), Some(item)) = (parse_snapshot_name(&name), item(path)) else { continue };
+                let owner = parse_snapshot_name(&name.replace(jit::SUFFIX, ".json"));
+                let (Some((id, _)), Some(item)) = (owner, item(path)) else { continue };
                 let alive =
                     *folder == store.boot_folder() && store.proc.process(id.pid).is_ok_and(|process| process.id == id);
                 let uses: FxHashSet<_> =

@@ -4,6 +4,7 @@
 //! only `gc` takes for itself.
 
 pub(crate) mod gc;
+pub(crate) mod jit;
 pub(crate) mod pack;
 pub(crate) mod perf_cache;
 pub(crate) mod perf_map;
@@ -26,6 +27,7 @@ use std::io::{self, Write};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 const VERSION: &str = "1";
 /// Holds the format version, and is the lock.
@@ -41,6 +43,8 @@ pub(crate) struct Store {
     pub root: PathBuf,
     proc: Arc<Proc>,
     boot_id: String,
+    /// The bytes that we have added since that was last asked.
+    added: AtomicU64,
 }
 
 /// The store, ready to be written to. `gc` waits until it is dropped.
@@ -91,7 +95,7 @@ impl Store {
     /// Creates nothing. A store that does not exist yet is an empty one.
     pub fn open(given: Option<&Path>, proc: &Arc<Proc>) -> Result<Self> {
         let root = given.map_or_else(default_root, Path::to_owned);
-        let store = Self { root, proc: proc.clone(), boot_id: boot::id(proc) };
+        let store = Self { root, proc: proc.clone(), boot_id: boot::id(proc), added: AtomicU64::new(0) };
         store.check().map(|()| store)
     }
 
@@ -129,6 +133,14 @@ impl Store {
 
     pub fn boot_folder(&self) -> PathBuf {
         self.root.join(BOOTS).join(&self.boot_id)
+    }
+
+    fn count(&self, bytes: u64) {
+        self.added.fetch_add(bytes, Relaxed);
+    }
+
+    pub fn take_added(&self) -> u64 {
+        self.added.swap(0, Relaxed)
     }
 
     pub fn failure(&self) -> String {

@@ -29,7 +29,7 @@ pub(crate) struct Snapshot {
     #[serde(flatten)]
     pub history: History<usize>,
     pub binaries: Vec<SavedBinary>,
-    /// The JIT map in its container, or the one that was merged.
+    /// A whole copy of its JIT map, with no times. It is read, and no longer written.
     pub jit_map: Option<Digest>,
 }
 

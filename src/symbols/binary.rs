@@ -1,7 +1,7 @@
 //! The things that name code.
 
 use super::lines::{Frame, Lines};
-use super::{DebugFiles, Source, SymbolTable, merge};
+use super::{DebugFiles, JitFunction, Source, SymbolTable, merge};
 use crate::addr::{Address, ElfAddr, FileOffset, Span};
 use crate::blob::Blob;
 use crate::elf::symtab::Symtab;
@@ -16,6 +16,7 @@ pub(crate) enum Binary {
     Cached(Box<ElfFile>),
     /// Names with no file, whose offsets are their addresses: a label, or a JIT's code at one moment.
     Names(Arc<SymbolTable>),
+    Jit(Box<JitFunction>),
 }
 
 /// All that is costly is worked out on first use, and once.
@@ -66,7 +67,7 @@ impl Binary {
     fn file(&self) -> Option<&ElfFile> {
         match self {
             Self::File(file) | Self::Cached(file) => Some(file),
-            Self::Names(_) => None,
+            Self::Names(_) | Self::Jit(_) => None,
         }
     }
 
@@ -99,6 +100,7 @@ impl Binary {
             Self::File(file) => get_or_race(&file.table, || Arc::new(merge::build(&file.elf, &file.debug))),
             Self::Cached(file) => get_or_race(&file.table, || Arc::new(read_back(&file.debug).unwrap_or_default())),
             Self::Names(table) => table,
+            Self::Jit(function) => &function.table,
         }
     }
 
@@ -115,7 +117,12 @@ impl Binary {
     }
 
     pub fn addr_of(&self, offset: FileOffset) -> Option<ElfAddr> {
-        self.elf().map_or(Some(ElfAddr(offset.0)), |elf| elf.code_addr(offset))
+        match self {
+            Self::File(file) => file.elf.code_addr(offset),
+            // The symbol file of JIT code has functions that the binary has no bytes for.
+            Self::Cached(file) => file.debug.files.first()?.code_addr(offset),
+            Self::Names(_) | Self::Jit(_) => Some(ElfAddr(offset.0)),
+        }
     }
 
     /// The code within `part` of the file: where each stretch is in the file, and as linked.
@@ -133,6 +140,9 @@ impl Binary {
 
     /// What DWARF says about `addr`, innermost call first, with mangled names.
     pub fn source_frames(&self, addr: ElfAddr) -> Vec<Frame> {
+        if let Self::Jit(function) = self {
+            return function.frame(addr).into_iter().collect();
+        }
         let Some(file) = self.file() else { return Vec::new() };
         let lines = file.lines.get_or_init(|| Lines::load(&file.elf, &file.debug).map(Mutex::new));
         lines.as_ref().map_or_else(Vec::new, |lines| lock(lines).frames(addr))

@@ -1,30 +1,23 @@
 //! perf's map files: one `START SIZE name` line for each function.
 
-use super::{Source, SymbolTable};
-use crate::addr::{ElfAddr, ProcessAddr, Span, SpanMap};
-use crate::limits;
-use crate::text::{hex, lines, word};
+use crate::addr::{ProcessAddr, Span};
+use crate::text::{hex, word};
 
-/// A map file's functions, at their addresses in the process, and how many lines were not one.
-///
-/// A JIT reuses memory and only ever appends, so a later line overrides an earlier one.
-pub(crate) fn parse(text: &[u8]) -> (SymbolTable, usize) {
-    let (mut functions, mut malformed) = (SpanMap::default(), 0);
-    for line in lines(text).filter(|line| !line.starts_with(b"#")) {
+pub(crate) struct Line<'a> {
+    pub span: Span<ProcessAddr>,
+    pub name: &'a [u8],
+    /// Whether it is spelled as by a JVM, which lists at one moment all the code that it has.
+    pub is_listing: bool,
+}
+
+/// Each line, or `None` for one that is not of that form.
+pub(crate) fn lines(text: &[u8]) -> impl Iterator<Item = Option<Line<'_>>> {
+    crate::text::lines(text).filter(|line| !line.starts_with(b"#")).map(|line| {
         let (start, rest) = word(line);
         let (size, name) = word(rest);
-        match hex(start).zip(hex(size)).filter(|_| !name.is_empty()) {
-            Some((start, size)) => _ = functions.insert(Span::sized(ElfAddr(start), size), name),
-            None => malformed += 1,
-        }
-    }
-    // Later lines can cut a function into many pieces, each with a copy of its name.
-    let mut budget = text.len() + limits::REPEATED_NAMES;
-    let pieces = functions.iter().map(|(span, name)| {
-        let name = budget.checked_sub(name.len()).map(|left| budget = left).map_or(&[][..], |()| name);
-        (span, name, Source::JitMap)
-    });
-    (SymbolTable::new(pieces), malformed)
+        let span = Span::sized(ProcessAddr(hex(start)?), hex(size)?);
+        (!name.is_empty()).then_some(Line { span, name, is_listing: size.starts_with(b"0x") && size.len() == 18 })
+    })
 }
 
 pub(crate) fn write_line(out: &mut Vec<u8>, span: Span<ProcessAddr>, name: &str) {

@@ -4,6 +4,7 @@ mod binary;
 mod dwarf;
 mod eh_frame;
 mod go;
+mod jit;
 pub(crate) mod kallsyms;
 mod lines;
 pub(crate) mod map_file;
@@ -15,6 +16,7 @@ mod table;
 
 pub(crate) use binary::{Binary, names_at};
 pub(crate) use dwarf::{split_id, split_units};
+pub(crate) use jit::{JitFunction, SourceLine};
 pub use lines::Frame;
 #[cfg(test)]
 pub(crate) use lines::reads_left_after_lines;

@@ -23,12 +23,28 @@ pub(crate) enum Source {
     Label,
     /// One of our symbol files from before they said.
     Cache,
+    /// The label of JIT code whose owner is not known.
+    Contested,
 }
 
 impl Source {
-    pub(super) const ALL: [Self; 12] = {
+    pub(super) const ALL: [Self; 13] = {
         use Source::*;
-        [Symtab, DebugFile, Dynsym, MiniDebugInfo, Pclntab, Plt, Dwarf, EhFrame, JitMap, Kallsyms, Label, Cache]
+        [
+            Symtab,
+            DebugFile,
+            Dynsym,
+            MiniDebugInfo,
+            Pclntab,
+            Plt,
+            Dwarf,
+            EhFrame,
+            JitMap,
+            Kallsyms,
+            Label,
+            Cache,
+            Contested,
+        ]
     };
 
     pub fn name(self) -> &'static str {
@@ -45,6 +61,7 @@ impl Source {
             "kallsyms",
             "label",
             "perf-cache",
+            "label",
         ];
         names[self as usize]
     }

@@ -18,8 +18,24 @@ pub(crate) fn now() -> i64 {
     read(libc::CLOCK_MONOTONIC_RAW).or(read(libc::CLOCK_MONOTONIC)).unwrap_or(0)
 }
 
+/// How far CLOCK_MONOTONIC is ahead of [`now`].
+pub(crate) fn monotonic_offset() -> Option<i64> {
+    // Another thread may get the processor between two readings, so the tightest try counts.
+    let tries = (0..3).filter_map(|_| {
+        let (before, theirs, after) = (now(), read(libc::CLOCK_MONOTONIC)?, now());
+        Some((after - before, theirs - before.midpoint(after)))
+    });
+    tries.min().map(|(_, offset)| offset)
+}
+
 pub(crate) fn wall() -> i64 {
     read(libc::CLOCK_REALTIME).unwrap_or(0)
+}
+
+/// The latest that a file can have got the time `stamp`, by [`now`]. File times lag by up to a tick.
+pub(crate) fn of_file_at_latest(stamp: i64) -> i64 {
+    let age = wall().saturating_sub(stamp).max(0);
+    now() - (age - age / 1000 - SECOND / 100).max(0)
 }
 
 /// When this machine booted, by the wall clock.

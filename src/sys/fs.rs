@@ -68,6 +68,17 @@ impl Root {
         Ok(Self { jail: Some(Arc::new(deadline::within(limits::ANSWER_TIME, open)?)) })
     }
 
+    /// The names in this folder, as far as the search limit reaches.
+    pub fn names(&self) -> Vec<crate::text::Name> {
+        let root = self.clone();
+        let list = move || {
+            let entries = raw::Dir::new(root.open_raw(".".as_ref(), OFlags::RDONLY | OFlags::DIRECTORY)?)?;
+            let entries = entries.map_while(Result::ok).take(limits::SEARCH_ENTRIES);
+            Ok(entries.map(|entry| crate::text::Name::new(entry.file_name().to_bytes())).collect())
+        };
+        deadline::within(limits::ANSWER_TIME, list).unwrap_or_default()
+    }
+
     /// The ELF files below `folder`, shallowest first, as far as the search limits reach.
     pub fn find_elf_files(&self, folder: &Path) -> Vec<PathBuf> {
         let found = Arc::new(Mutex::new(Vec::new()));

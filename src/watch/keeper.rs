@@ -1,7 +1,6 @@
 //! The slow half of watching: saving, writing maps, pruning and counting.
 
 use super::Counters;
-use crate::blob::Blob;
 use crate::env::Env;
 use crate::error::{Context, Result};
 use crate::history::Identity;
@@ -25,7 +24,6 @@ pub(super) enum Job {
         remapped: bool,
         write_map: bool,
     },
-    JitMap(Identity, Blob),
     /// The process mapped no file in this time.
     Quiet(Identity, Range<i64>),
     Tick,
@@ -69,9 +67,6 @@ impl<'a> Keeper<'a> {
         for job in jobs.iter().chain([Job::Tick]) {
             let result = match job {
                 Job::Process { seen, remapped, write_map } => self.keep(&seen, remapped, write_map && !seen.exited),
-                Job::JitMap(owner, map) => {
-                    observe::save_jit_map(self.env, &owner, &map).map(|changed| self.grown |= changed)
-                }
                 Job::Quiet(process, time) => observe::save_quiet(self.env, &process, time).map(drop),
                 Job::Flush(done) => done.send(()).or(Ok(())),
                 Job::Tick => self.prune().and(self.write_metrics()),
@@ -104,7 +99,12 @@ impl<'a> Keeper<'a> {
             }
         }
         if let Some(access) = self.upkeep.maps.filter(|_| write_map && seen.runs_code()) {
-            let state = MapContent::of(seen).publish(self.env, &perf_map::path(id.pid), Some(&seen.process), access)?;
+            let state = MapContent::of(&crate::follow::with_jit(seen.clone())).publish(
+                self.env,
+                &perf_map::path(id.pid),
+                Some(&seen.process),
+                access,
+            )?;
             if state == MapState::Written {
                 self.grown = true;
                 Counters::add(&self.counters.maps, 1);
@@ -115,6 +115,7 @@ impl<'a> Keeper<'a> {
     }
 
     fn prune(&mut self) -> Result<()> {
+        self.grown |= self.env.store().is_ok_and(|store| store.take_added() > 0);
         let ageing = Instant::now() >= self.next_ageing;
         let Some(policy) = self.upkeep.pruning.filter(|_| std::mem::take(&mut self.grown) || ageing) else {
             return Ok(());

@@ -1,6 +1,7 @@
 //! The loop that keeps snapshots of processes, for `watch` and beside a recording.
 
 mod counters;
+mod jits;
 mod keeper;
 mod tracker;
 

@@ -4,8 +4,8 @@
 //! wait, since the look leaves them open; the keeper does that on another thread.
 
 use super::Counters;
+use super::jits::{Jits, News};
 use super::keeper::{Job, Keeper, Upkeep};
-use crate::blob::Blob;
 use crate::env::Env;
 use crate::error::{ErrorKind, Result};
 use crate::history::Identity;
@@ -19,7 +19,6 @@ use crate::process::Process;
 use crate::process::events::Events;
 use crate::process::procfs::{Numbering, Slot};
 use crate::process::select::{Selector, has_joined};
-use crate::reason::Reason;
 use crate::sys::clock;
 use crate::sys::perf_event::{Attr, Scope};
 use rustc_hash::FxHashMap;
@@ -34,27 +33,19 @@ const SETTLE: Duration = Duration::from_millis(1);
 /// Beyond this many threads, one event for each CPU is cheaper than one for each thread and CPU.
 const MOST_FOLLOWED_THREADS: usize = 256;
 
-struct JitMap {
-    owner: Identity,
-    map: Blob,
-    saved_size: u64,
-}
-
 struct Tracked {
     id: ProcessId,
     /// Whether to look at the next tick.
     stale: bool,
     /// Whether its map file is behind its snapshot.
     map_is_stale: bool,
-    /// Whether a look is worth repeating now and then without any news: its JIT may start a map.
-    awaits_jit_map: bool,
     is_stub: bool,
+    has_jit: bool,
     looks: u32,
     /// No look before this, so that a process that keeps mapping cannot take all our time.
     rest_until: Instant,
     fingerprint: Option<Digest>,
     code_fingerprint: Option<Digest>,
-    jit: Option<JitMap>,
     /// Who it was at the last look and when that was, while the kernel has reported no mapping of a file since.
     quiet: Option<(Identity, i64)>,
 }
@@ -63,6 +54,7 @@ pub(crate) struct Tracker<'a> {
     env: &'a Env,
     selector: Selector,
     jobs: SyncSender<Job>,
+    jits: SyncSender<News>,
     pub counters: &'a Counters,
     events: Option<Events>,
     tracked: FxHashMap<Slot, Tracked>,
@@ -76,7 +68,6 @@ pub(crate) struct Tracker<'a> {
     writes_maps: bool,
     interval: Duration,
     next_tick: Instant,
-    ticks: u64,
     lost_events: bool,
     /// When the kernel's records were last read.
     heard: i64,
@@ -95,12 +86,15 @@ pub(crate) fn with_tracker<T>(
     std::thread::scope(|scope| {
         let keeper = Keeper::new(env, upkeep, &counters);
         scope.spawn(move || keeper.serve(&queue));
+        let ((jits, news), follower) = (std::sync::mpsc::sync_channel(512), Jits::new(env, &counters, interval));
+        scope.spawn(move || follower.serve(&news));
         let (tracked, passed_over, due, parents) = Default::default();
         let (counters, containers, next_tick) = (&counters, (now, Vec::new()), now + interval);
         let mut tracker = Tracker {
             env,
             selector,
             jobs,
+            jits,
             counters,
             events: None,
             tracked,
@@ -111,7 +105,6 @@ pub(crate) fn with_tracker<T>(
             writes_maps,
             interval,
             next_tick,
-            ticks: 0,
             lost_events: false,
             heard: 0,
         };
@@ -178,13 +171,12 @@ impl Tracker<'_> {
                 id,
                 stale: true,
                 map_is_stale: true,
-                awaits_jit_map: false,
                 is_stub: false,
+                has_jit: false,
                 looks: 0,
                 rest_until,
                 fingerprint: None,
                 code_fingerprint: None,
-                jit: None,
                 quiet: None,
             };
             self.tracked.insert(process.slot, fresh);
@@ -194,7 +186,6 @@ impl Tracker<'_> {
     fn drop_process(&mut self, slot: Slot) {
         self.due.remove(&slot);
         if let Some(mut gone) = self.tracked.remove(&slot) {
-            gone.save_jit_map(&self.jobs);
             gone.end_quiet(self.heard, &self.jobs);
         }
     }
@@ -234,7 +225,12 @@ impl Tracker<'_> {
         for change in Raw::split(&records).filter_map(Change::parse) {
             match change {
                 Change::Fork { pid, parent, .. } if pid != parent => {
-                    _ = slot(pid).map(|child| self.consider(child, slot(parent)))
+                    // A JIT's child maps nothing, but may start a log of its own at once.
+                    let has_jit =
+                        slot(parent).and_then(|parent| self.tracked.get(&parent)).is_some_and(|parent| parent.has_jit);
+                    if let Some(child) = slot(pid).filter(|&child| self.consider(child, slot(parent)) && has_jit) {
+                        self.due.entry(child).or_insert(Instant::now() + SETTLE);
+                    }
                 }
                 Change::Comm { pid, exec: true, .. } => {
                     self.find_containers();
@@ -293,17 +289,10 @@ impl Tracker<'_> {
             }
             if seen.identity.id == tracked.id {
                 tracked.quiet = self.events.as_ref().map(|_| (seen.identity.clone(), since.unwrap_or(seen.look.time)));
-                tracked.is_stub = seen.identity.sentry.is_some();
-                let has_jit = seen
-                    .regions
-                    .iter()
-                    .any(|region| region.outcome.as_ref().is_err_and(|miss| miss.reason == Reason::Anonymous));
-                tracked.awaits_jit_map = has_jit && seen.jit.is_none() && !tracked.is_stub;
-                tracked.jit = seen
-                    .jit
-                    .clone()
-                    .map(|map| JitMap { owner: seen.identity.clone(), saved_size: jit_size(&map), map })
-                    .or(tracked.jit.take());
+                (tracked.is_stub, tracked.has_jit) = (seen.identity.sentry.is_some(), seen.may_have_jit());
+            }
+            if seen.may_have_jit() && seen.identity.leader.is_none() {
+                _ = self.jits.send(News::Process(Box::new(seen.clone())));
             }
             _ = self.jobs.send(Job::Process { seen: Box::new(seen), remapped, write_map });
         }
@@ -314,9 +303,8 @@ impl Tracker<'_> {
     /// Finds the processes that came and went, and catches up on what was not urgent.
     fn tick(&mut self) {
         let (proc, polling) = (self.env.proc.clone(), self.events.is_none() || std::mem::take(&mut self.lost_events));
-        let (mut slots, rare) = (proc.slots(), self.ticks.is_multiple_of(10));
+        let mut slots = proc.slots();
         slots.sort_unstable();
-        self.ticks += 1;
         self.passed_over.retain(|slot, _| slots.binary_search(slot).is_ok());
         let gone: Vec<_> = self.tracked.keys().filter(|slot| slots.binary_search(slot).is_err()).copied().collect();
         gone.into_iter().for_each(|slot| self.drop_process(slot));
@@ -349,10 +337,7 @@ impl Tracker<'_> {
             }
             // gVisor puts new content in pages that stay mapped.
             let news = tracked.stale || (polling && tracked.is_stub);
-            if rare {
-                tracked.save_jit_map(&self.jobs);
-            }
-            if news || tracked.map_is_stale || (rare && tracked.awaits_jit_map) {
+            if news || tracked.map_is_stale {
                 let remapped = self.due.remove(&slot).is_some();
                 self.look(slot, &mut observer, remapped, self.writes_maps);
             }
@@ -391,6 +376,17 @@ impl Tracker<'_> {
         let (done, wait) = std::sync::mpsc::channel();
         _ = self.jobs.send(Job::Flush(done));
         _ = wait.recv();
+        self.jit_flusher()();
+    }
+
+    /// What another thread can call to have the JIT logs saved up to that moment.
+    pub fn jit_flusher(&self) -> impl Fn() + use<> {
+        let jits = self.jits.clone();
+        move || {
+            let (done, wait) = std::sync::mpsc::channel();
+            _ = jits.send(News::Flush(done));
+            _ = wait.recv();
+        }
     }
 
     /// Looks at every process that the kernel has reported on, without waiting for its turn.
@@ -402,15 +398,8 @@ impl Tracker<'_> {
     fn finish(mut self) {
         self.catch_up();
         Counters::set(&self.counters.processes, self.tracked.len() as u64);
-        self.tracked.values_mut().for_each(|tracked| {
-            tracked.save_jit_map(&self.jobs);
-            tracked.end_quiet(self.heard, &self.jobs)
-        });
+        self.tracked.values_mut().for_each(|tracked| tracked.end_quiet(self.heard, &self.jobs));
     }
-}
-
-fn jit_size(map: &Blob) -> u64 {
-    map.file().and_then(|file| file.metadata().ok()).map_or(0, |meta| meta.len())
 }
 
 impl Tracked {
@@ -418,13 +407,6 @@ impl Tracked {
         // A moment would hardly ever reach from before a recording into it, and is not worth a write.
         if let Some((process, since)) = self.quiet.take().filter(|(_, since)| until - since > clock::SECOND / 10) {
             _ = jobs.send(Job::Quiet(process, since..until));
-        }
-    }
-
-    fn save_jit_map(&mut self, jobs: &SyncSender<Job>) {
-        if let Some(jit) = self.jit.as_mut().filter(|jit| jit_size(&jit.map) != jit.saved_size) {
-            jit.saved_size = jit_size(&jit.map);
-            _ = jobs.send(Job::JitMap(jit.owner.clone(), jit.map.clone()));
         }
     }
 }

@@ -49,6 +49,11 @@ fn seeds(parser: &str) -> Vec<Vec<u8>> {
         "pack" => pack(),
         "maps" => b"1000-2000 r-xp 1000 08:02 17 /a\\012b (deleted)\n7000-8000 rw-p 0 00:00 0\n".into(),
         "map-file" => b"1000 100 outer\n0x1010 10 inner\n".into(),
+        "jitdump" => {
+            use crate::jit::tests::{dump, lines, load, moved};
+            dump(&[lines(0x1000, 7), load(1, 0x1000, "first", 1), moved(2, 0x2000, 1), load(3, 0x1004, "second", 2)])
+        }
+        "jit-notes" => b"{\"stale\":9,\"guests\":[2]}\n{\"clocks\":[5,1,null]}\n[9,null,1]\n[21,7,9]\n".into(),
         "kallsyms" => b"ffff8100 T _text\nffff8200 T _etext\nffffc000 t f\t[ext4]\n".into(),
         "demangle" => return vec![b"_ZN1a1fIiEEvRKT_PFS1_iE.cold".into(), b"_RINvNtC3std3mem8align_ofjE".into()],
         other => panic!("no seed for {other}"),

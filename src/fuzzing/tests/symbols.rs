@@ -4,7 +4,6 @@ use super::{Image, TEXT, binary, name_bytes, parse};
 use crate::fuzzing::image::FIRST;
 use crate::limits::{NAME, REPEATED_NAMES};
 use crate::perfdata::{pair, words};
-use crate::symbols::map_file;
 use object::elf;
 
 /// A function, with its place counted from the start of the text.
@@ -33,7 +32,7 @@ fn a_function_cut_into_many_pieces_does_not_multiply_its_name() {
 #[test]
 fn a_map_line_cut_into_many_pieces_does_not_multiply_its_name() {
     let inner: String = (1..4000).map(|index| format!("{:x} 1 a\n", 2 * index)).collect();
-    let (table, _) = map_file::parse(format!("0 8000 {}\n{inner}", "x".repeat(NAME)).as_bytes());
+    let table = crate::fuzzing::jit::table("merged.map", format!("0 8000 {}\n{inner}", "x".repeat(NAME)).as_bytes());
     assert_eq!(table.entries().len(), 7999);
     assert!(name_bytes(&table) < 2 * REPEATED_NAMES);
 }

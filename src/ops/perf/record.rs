@@ -25,12 +25,13 @@ use std::time::Duration;
 
 const INTERVAL: Duration = watch::WHILE_RECORDING;
 
-fn pass_through(env: &Env, mut from: impl Read) -> Result<()> {
+fn pass_through(env: &Env, mut from: impl Read, before_batch: &dyn Fn()) -> Result<()> {
     let (mut start, mut out) =
         (Vec::new(), atomic::Output::open("-".as_ref()).context(|| "cannot use standard output".into())?);
     _ = from.by_ref().take(header::PIPE_SIZE).read_to_end(&mut start);
     if header::is_pipe(&start).unwrap_or(false) {
-        return stock_perf::stream::run(env, &start, from, out.file()).map(|summary| summary.tell("the stream"));
+        return stock_perf::stream::run(env, &start, from, out.file(), before_batch)
+            .map(|summary| summary.tell("the stream"));
     }
     out.file()
         .write_all(&start)
@@ -97,7 +98,8 @@ pub(super) fn run(env: &Env, mut arguments: Arguments) -> Result<Outcome> {
         tracker.follow_children_of(perf.id(), !has_targets);
         std::thread::scope(|scope| {
             if let Some(stream) = perf.stdout.take() {
-                scope.spawn(|| pass_through(env, stream).unwrap_or_else(|error| log::setback(&error)));
+                let flush = tracker.jit_flusher();
+                scope.spawn(move || pass_through(env, stream, &flush).unwrap_or_else(|error| log::setback(&error)));
             }
             loop {
                 // Our part ends when perf does, whatever the signal.

@@ -73,8 +73,11 @@ pub(super) fn run(env: &Env, mut arguments: Arguments) -> Result<Outcome> {
     let everyone = !arguments.has(PID) && !arguments.has(["t", "tid"]) && !arguments.has(["h", "help"]);
     processes.extend(Selector { all: everyone, ..Selector::default() }.list(&env.proc, false)?);
     let mut observer = Observer::default();
-    let mut all: Vec<_> =
-        processes.iter().flat_map(|process| observer.observe(env, process).unwrap_or_default()).collect();
+    let mut all: Vec<_> = processes
+        .iter()
+        .flat_map(|process| observer.observe(env, process).unwrap_or_default())
+        .map(crate::follow::with_jit)
+        .collect();
     let is_hidden = |region: &crate::history::Region| region.outcome.is_ok() && !unaided::sees_live(region, false);
     if !all.is_empty() && !PrivateMounts::is_allowed() && !all.iter().flat_map(|seen| &seen.regions).any(is_hidden) {
         log::warn("without CAP_SYS_ADMIN, perf top reads the binaries' symbols by itself");

@@ -3,10 +3,12 @@
 mod container;
 mod lab;
 mod names;
+mod score;
 
 pub use container::Container;
 pub use lab::{Lab, Running};
 pub use names::Names;
+pub use score::{BOXED, Score};
 use std::io::Write;
 use std::time::{Duration, Instant};
 
@@ -40,6 +42,11 @@ fn builds(variable: &str, default: &str) -> Vec<String> {
 /// The builds of perf to test with. CI gives several, which behave differently.
 pub fn perfs() -> Vec<String> {
     builds("TEST_PERF", "perf")
+}
+
+/// The program that a variable names, for those that Debian does not have.
+pub fn program(variable: &str) -> Option<String> {
+    std::env::var(variable).inspect_err(|_| skip(&format!("{variable} is not set; see tests/install-runtimes"))).ok()
 }
 
 pub fn runscs() -> Vec<String> {

@@ -1,0 +1,133 @@
+//! Gives perf a JIT's functions, each as a mapping of its own that comes just before the first sample that needs it.
+
+use super::jit_file;
+use super::naming::Naming;
+use super::plan::{HIDDEN_MEMORY, Plan};
+use super::publish::Publisher;
+use crate::addr::{Address, FileOffset, ProcessAddr, SpanMap};
+use crate::error::Result;
+use crate::id::{BuildId, Digest, Pid};
+use crate::mapping::JIT;
+use crate::perfdata::Mode;
+use crate::perfdata::record::Mmap;
+use crate::perfdata::sample::Sample;
+use crate::recording::Cursor;
+use crate::recording::timeline::{Hit, ImageId, Origin};
+use crate::replay::Replay;
+use crate::symbols::{Binary, JitFunction};
+use crate::text::Name;
+use rustc_hash::FxHashMap;
+
+/// The earliest sample with an address in some range.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Need {
+    time: u64,
+    origin: Origin,
+    pid: Pid,
+    tid: Pid,
+}
+
+/// A place in one of our symbol files.
+type Home = (Name, BuildId, FileOffset);
+
+#[derive(Default)]
+pub(super) struct Overlays {
+    needs: FxHashMap<(ImageId, Hit), Need>,
+    /// The addresses that have been given a name, in any process.
+    covered: SpanMap<ProcessAddr, ()>,
+    /// The functions that a symbol file has already, by their content.
+    homes: FxHashMap<Digest, Home>,
+    label: Option<Home>,
+}
+
+fn content(function: &JitFunction) -> Digest {
+    Digest::of(&[&function.size.to_le_bytes(), function.name().as_bytes(), b"\0", &function.code].concat())
+}
+
+impl Overlays {
+    #[inline]
+    pub fn add(&mut self, sample: &Sample<'_>, origin: Origin, cursor: &mut Cursor<'_>) {
+        let Some(image) = cursor.image(sample.pid, sample.time) else { return };
+        let need = Need { time: sample.time, origin, pid: sample.pid, tid: sample.tid };
+        let mut note = |addr: u64| {
+            let (hit, true) = cursor.find(image, ProcessAddr(addr), sample.time) else { return false };
+            self.needs.entry((image, hit.clone())).and_modify(|first| *first = need.min(*first)).or_insert(need);
+            hit.span.start.0 == addr
+        };
+        // Which words of a stack copy are return addresses, only unwinding would tell. Too many do no harm.
+        for addr in [sample.ip.0].into_iter().chain(sample.words()).filter(|word| (1 << 12..1 << 57).contains(word)) {
+            // A call may be the last thing in its function.
+            if note(addr) {
+                note(addr - 1);
+            }
+        }
+    }
+
+    /// Publishes the functions that no symbol file has yet.
+    fn publish(
+        &mut self,
+        functions: &[(Digest, &JitFunction)],
+        publisher: &mut Publisher<'_>,
+        naming: &mut Naming,
+    ) -> Result<()> {
+        let new: Vec<_> = functions.iter().filter(|(key, _)| !self.homes.contains_key(key)).collect();
+        if new.is_empty() && self.label.is_some() {
+            return Ok(());
+        }
+        let file =
+            publisher.publish_jit(|| jit_file::make(&new.iter().map(|(_, function)| *function).collect::<Vec<_>>()))?;
+        let id = file.entry.symbols.id;
+        let name = naming.unique(JIT, id);
+        self.homes.extend(new.iter().zip(file.offsets).map(|((key, _), offset)| (*key, (name.clone(), id, offset))));
+        self.label.get_or_insert((name, id, file.label));
+        Ok(())
+    }
+
+    /// Adds the records for the samples since the last call, and says how many those are.
+    pub fn finish(
+        &mut self,
+        replay: &Replay<'_>,
+        publisher: &mut Publisher<'_>,
+        naming: &mut Naming,
+        plan: &mut Plan,
+    ) -> Result<u64> {
+        let mut needs: Vec<_> =
+            self.needs.drain().filter_map(|((_, hit), need)| Some((need, hit.span, hit.owner?))).collect();
+        needs.sort_unstable();
+        let verdicts: FxHashMap<_, _> =
+            needs.iter().filter(|(.., id)| id.is_jit()).map(|&(.., id)| (id, replay.verdicts(id))).collect();
+        let functions: FxHashMap<_, _> = (verdicts.iter())
+            .filter_map(|(id, verdicts)| match &*verdicts.placements().next()?.binary {
+                Binary::Jit(function) => Some((*id, (content(function), &**function))),
+                _ => None,
+            })
+            .collect();
+        if !verdicts.is_empty() {
+            self.publish(&functions.values().copied().collect::<Vec<_>>(), publisher, naming)?;
+        }
+        needs.iter().filter(|(.., id)| id.is_jit()).for_each(|(_, span, _)| _ = self.covered.insert(*span, ()));
+        let mut added = 0;
+        for (Need { time, origin, pid, tid }, span, id) in needs {
+            let trailer = replay.session.facts.events.trailer(pid, tid, time);
+            let mut record =
+                Mmap::new(pid, Mode::User, span, FileOffset(span.start.0), Name::new(HIDDEN_MEMORY), &trailer);
+            record.tid = tid;
+            let record = match (functions.get(&id), &self.label) {
+                (Some((key, _)), _) => {
+                    let (name, file, offset) = self.homes[key].clone();
+                    record.of_file(span, offset.plus(span.start.since(verdicts[&id].0[0].span.start)), name, file)
+                }
+                (None, Some((name, file, offset))) if id.is_jit() => record.of_file(span, *offset, name.clone(), *file),
+                // perf would go on using the name that an earlier record gave this code.
+                _ if self.covered.within(span).next().is_some() && replay.verdicts(id).at(span.start).is_err() => {
+                    record
+                }
+                _ => continue,
+            };
+            added += u64::from(
+                record.write(&mut plan.entry(origin.part).or_default().entry(origin.position).or_default().1),
+            );
+        }
+        Ok(added)
+    }
+}

@@ -1,0 +1,45 @@
+//! One function that a JIT made, as a binary of its own that starts at address 0.
+
+use super::{Frame, Source, SymbolTable};
+use crate::addr::{ElfAddr, Span};
+use crate::text::Name;
+use std::sync::Arc;
+
+/// The code from `offset` on came from this line.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct SourceLine {
+    pub offset: u64,
+    pub file: Name,
+    pub line: u32,
+}
+
+pub(crate) struct JitFunction {
+    pub(super) table: Arc<SymbolTable>,
+    pub size: u64,
+    /// Empty unless it is from a jitdump.
+    pub code: Vec<u8>,
+    /// In order, and within the function.
+    pub lines: Vec<SourceLine>,
+}
+
+impl JitFunction {
+    pub fn new(name: &[u8], size: u64, mut code: Vec<u8>, mut lines: Vec<SourceLine>) -> Self {
+        // A move may give it another size.
+        if code.len() as u64 != size {
+            code.clear();
+        }
+        lines.retain(|line| line.offset < size && !line.file.is_empty());
+        lines.sort_by_key(|line| line.offset);
+        let table = SymbolTable::new([(Span::sized(ElfAddr(0), size), name, Source::JitMap)]);
+        Self { table: Arc::new(table), size, code, lines }
+    }
+
+    pub fn name(&self) -> &str {
+        self.table.entries().first().map_or("", |entry| self.table.name(entry))
+    }
+
+    pub(super) fn frame(&self, addr: ElfAddr) -> Option<Frame> {
+        let line = self.lines[..self.lines.partition_point(|line| line.offset <= addr.0)].last()?;
+        Some(Frame { file: Some(line.file.to_string()), line: Some(line.line), ..Frame::named(String::new()) })
+    }
+}

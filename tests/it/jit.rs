@@ -1,0 +1,255 @@
+//! JIT code has the name that it had when it was sampled.
+
+use crate::lab;
+use crate::support::{BOXED, Lab, Score, runscs};
+
+fn reuse_lab() -> Option<Lab> {
+    Lab::new(&["root", "perf"]).inspect(|lab| _ = lab.sh("cc -O1 -fno-omit-frame-pointer $F/reuse.c -o reuse"))
+}
+
+#[track_caller]
+fn wrapped(lab: &Lab, options: &str, command: &str) -> Score {
+    print!("{command}: ");
+    lab.sh(&format!("perfmap-gen perf record $SAMPLING {options} -o perf.data -- {command} > out"));
+    lab.assert_parity("perf.data");
+    lab.score_by_address("")
+}
+
+/// The most wrong names, in percent.
+fn allowed(how: &str) -> f64 {
+    if ["dump", "moves", "buffered"].iter().any(|kind| how.starts_with(kind)) { 0.0 } else { 0.2 }
+}
+
+#[test]
+fn each_way_to_list_code_in_a_container_that_is_gone() {
+    let Some(lab) = reuse_lab() else { return };
+    lab.with_each_perf(|| {
+        lab.sh(&format!("$PERF record $SAMPLING -o perf.data -- {BOXED} $PWD/reuse map 300 > out"));
+        assert_eq!(lab.score_by_address("").right, 0);
+        for how in ["map", "dump", "moves", "buffered", "rewritten", "renamed", "exit", "map+fork", "dump+fork"] {
+            wrapped(&lab, "", &format!("{BOXED} $PWD/reuse {how} 900")).assert(95.0, allowed(how));
+        }
+    });
+}
+
+#[test]
+fn a_jitdump_with_any_clock_and_in_a_time_namespace() {
+    let Some(lab) = reuse_lab() else { return };
+    for clock in ["", "-k mono", "-k monotonic_raw", "-k realtime"] {
+        for offset in [-5, 86400] {
+            let command = format!("unshare --time --fork --monotonic {offset} {BOXED} $PWD/reuse dump 700");
+            wrapped(&lab, clock, &command).assert(95.0, 0.0);
+        }
+    }
+}
+
+#[test]
+fn our_own_record_and_watch_follow_a_map_too() {
+    let Some(lab) = reuse_lab() else { return };
+    lab.sh(&format!("perfmap-gen record -e cpu-clock:u -- {BOXED} $PWD/reuse map 900 > out"));
+    lab.score_by_address("").assert(95.0, 0.2);
+    for how in ["map+fork", "dump+fork"] {
+        let jit = lab.start(&format!("{BOXED} $PWD/reuse {how} 5000"));
+        // The child alone: it was forked before anything looked.
+        let child = *jit.family().last().unwrap();
+        let mut watch = lab.spawn(&format!("exec perfmap-gen watch --no-map --pid {child}"));
+        watch.wait_for("watching", 1);
+        lab.record(child, "");
+        drop(jit);
+        watch.wait();
+        lab.injected("");
+        lab.score_by_address("-i fixed.data").assert(95.0, allowed(how));
+    }
+}
+
+#[test]
+fn a_child_that_was_forked_earlier_has_what_it_inherited() {
+    let lab = lab!("root" "perf");
+    lab.sh("sed 's/PERIOD_MS = 80/PERIOD_MS = 60000/' $F/reuse.c | cc -O1 -I$F -x c - -o reuse");
+    for how in ["map+fork", "dump+fork"] {
+        let jit = lab.start(&format!("{BOXED} $PWD/reuse {how} 60000"));
+        lab.sh(&format!(
+            "perfmap-gen perf record $SAMPLING -o perf.data -p {} -- sleep 0.3",
+            jit.family().last().unwrap()
+        ));
+        lab.score_by_address("").assert(100.0, 0.0);
+    }
+}
+
+#[test]
+fn with_nothing_watching_a_reused_address_is_contested() {
+    let Some(lab) = reuse_lab() else { return };
+    let host = "unshare --mount bash -ec 'mount -t tmpfs none /tmp; eval \"$0\"'";
+    lab.with_each_perf(|| {
+        let run = |how: &str| {
+            lab.sh(&format!(
+                "{host} '$PERF record $SAMPLING -o perf.data -- ./reuse {how} 700 > out; perfmap-gen inject -o fixed.data
+                 $PERF script -F comm,ip,sym,dso -i fixed.data > here; perfmap-gen report'"
+            ))
+        };
+        run("map").says("contested").says("perfmap-gen perf record").prints("[contested JIT code]");
+        let score = lab.score_by_address("-i fixed.data");
+        assert!(score.assert(0.0, 0.0).percent(score.contested) > 90.0 && !lab.read("here").contains("/tmp/perf-"));
+        lab.sh("perfmap-gen report -i fixed.data; perfmap-gen explain -i fixed.data").prints("is contested");
+        for how in ["exit", "dump"] {
+            run(how);
+            lab.score_by_address("-i fixed.data").assert(95.0, 0.0);
+        }
+    });
+}
+
+#[test]
+fn the_map_of_an_earlier_owner_of_the_pid_names_nothing() {
+    let lab = lab!("root" "perf");
+    lab.sh("sed 's/mmap(NULL, PAGES/mmap((void *)0x10000000, PAGES/' $F/reuse.c | cc -O1 -I$F -x c - -o reuse");
+    lab.write("start", "echo '10000000 100000 earlier' > /tmp/perf-$$.map; touch -d '1 hour ago' /tmp/perf-$$.map; exec ./reuse $1 400");
+    lab.with_each_perf(|| {
+        for recorder in ["perfmap-gen perf", "$PERF"] {
+            let script = format!(
+                "{recorder} record $SAMPLING -o perf.data -- sh start silent > out; perfmap-gen inject --in-place; $PERF script -F ip,sym"
+            );
+            let names = lab.sh(&format!("unshare --mount bash -ec 'mount -t tmpfs none /tmp; {script}'")).stdout;
+            assert!(!names.contains("earlier"), "{names:.300}");
+        }
+        // The new owner appends to it.
+        wrapped(&lab, "", "unshare --mount sh -c 'mount -t tmpfs none /tmp; exec sh start map'").assert(90.0, 0.2);
+    });
+}
+
+#[test]
+fn names_keep_arriving_in_a_pipe() {
+    let Some(lab) = reuse_lab() else { return };
+    lab.with_each_perf(|| {
+        let workload = format!("{BOXED} sh -c \"$PWD/reuse map 1500 > /dev/null\"");
+        lab.sh(&format!("perfmap-gen perf record $SAMPLING -m 8 -o - -- {workload} > perf.data"));
+        lab.score_by_address("").assert(90.0, 0.2);
+        let workload = workload.replace(" map ", " dump ");
+        lab.sh(&format!(
+            "$PERF record $SAMPLING -m 8 -o - -- {workload} | perfmap-gen inject --store none -i - -o perf.data"
+        ));
+        lab.score_by_address("").assert(90.0, 0.0);
+    });
+}
+
+#[test]
+fn code_lines_and_rows_in_stock_perf_and_in_a_pack() {
+    let Some(lab) = reuse_lab() else { return };
+    lab.with_each_perf(|| {
+        lab.sh(&format!("perfmap-gen perf record $SAMPLING -o first.data -- {BOXED} $PWD/reuse dump 300 > out"));
+        wrapped(&lab, "", &format!("{BOXED} $PWD/reuse dump+fork 400"));
+        let rows = lab.sh("$PERF report --stdio --sort dso,sym").stdout;
+        assert_eq!(rows.matches(" gen_0").count(), 1, "{rows}");
+        assert_eq!(lab.sh("grep -l gen_81 -r home/.debug/perfmap-gen | wc -l").stdout, "1\n");
+        let paired = lab.sh("$PERF diff first.data perf.data | grep ' gen_2$'").stdout;
+        assert!(paired.lines().count() == 1 && paired.matches('%').count() == 2, "{paired}");
+        lab.sh("perfmap-gen inject -o again.data; cmp perf.data again.data");
+        let pid = lab.sh("perfmap-gen report --json --sort pid").json()["events"][0]["rows"][0]["pid"].clone();
+        lab.sh(&format!("perfmap-gen report --dsos '[JIT] tid {pid}'")).prints("gen_0");
+        lab.sh("perfmap-gen pack -o all.tar; rm -r home/.debug home/.local; perfmap-gen unpack all.tar -o perf.data");
+        lab.score_by_address("").assert(95.0, 0.0);
+        lab.sh("$PERF annotate --stdio gen_2").prints("jne");
+        lab.sh("perfmap-gen report --lines -i all.tar").prints("made.js:102");
+        lab.sh("$PERF script -F ip,sym,srcline").prints("made.js:102");
+    });
+}
+
+#[test]
+fn a_rescued_file_is_merged_after_its_process_has_gone() {
+    let Some(lab) = reuse_lab() else { return };
+    for (how, file) in [("exit", "perf-*.map"), ("dump", "jit-*.dump")] {
+        lab.sh(&format!("$PERF record $SAMPLING -o perf.data -- {BOXED} sh -c \"$PWD/reuse {how} 600; cp {file} $PWD/rescued\" > out"));
+        let pid = lab.sh("perfmap-gen report --json --sort pid").json()["events"][0]["rows"][0]["pid"].clone();
+        lab.injected(&format!("--merge {pid}:rescued"));
+        lab.score_by_address("-i fixed.data").assert(95.0, 0.0);
+        lab.sh(&format!("perfmap-gen report --merge {pid}:rescued")).prints("gen_3");
+        lab.run("perfmap-gen report --merge 4000000:rescued").exits(1).says("not in the recording");
+        lab.run("perfmap-gen report --merge rescued").exits(2).says("PID:FILE");
+        if how == "dump" {
+            // Each function takes two records of 4,214 bytes together.
+            lab.sh(&format!(
+                "head -c 15000 rescued > torn; perfmap-gen report --merge {pid}:torn 2> said; test ! -s said"
+            ))
+            .prints("gen_2");
+            lab.sh(&format!("(head -c $((40 + 3 * 4214)) rescued; head -c 64 /dev/zero) > damaged; perfmap-gen report --merge {pid}:damaged"))
+                .says("is damaged")
+                .says("3 functions")
+                .prints("gen_2");
+        }
+    }
+}
+
+#[test]
+fn the_store_grows_with_a_map_and_is_pruned() {
+    let lab = lab!("root");
+    lab.sh("sed 's/PERIOD_MS = 80/PERIOD_MS = 2/; s/gen_%d/a_function_in_app.js:%d/; s/\\[24\\]/[64]/' $F/reuse.c | cc -O1 -I$F -x c - -o reuse");
+    let jit = lab.start(&format!("{BOXED} $PWD/reuse map 60000"));
+    let pid = *jit.family().last().unwrap();
+    for _ in 0..3 {
+        lab.run(&format!("timeout 0.7 perfmap-gen watch --no-map --interval 50ms --store store --pid {pid}"))
+            .exits(124);
+    }
+    let size = |files: &str| lab.sh(&format!("cat {files} | wc -c")).stdout.trim().parse::<u64>().unwrap();
+    let (map, stored) = (size(&format!("/proc/{pid}/root/tmp/perf-*.map")), size("store/boots/*/*.jit/*"));
+    assert!(stored > map / 2 && stored <= 2 * map, "{stored} bytes for {map}");
+    drop(jit);
+    lab.sh("perfmap-gen gc --store store --max-age 0; ! ls store/boots/*/*.jit");
+}
+
+#[test]
+fn under_gvisor_with_a_tmp_that_the_gofer_serves() {
+    let lab = lab!("root" "perf" "runsc" "busybox");
+    lab.rootfs();
+    lab.sh("cc -O1 $F/reuse.c -o rootfs/bin/reuse");
+    for runsc in runscs() {
+        for how in ["map", "dump"] {
+            // With something in it, gVisor leaves /tmp on the root.
+            lab.sh("rm -f rootfs/tmp/*; touch rootfs/tmp/keep");
+            let runtime = if lab.run(&format!("{runsc} flags 2>&1 | grep overlay2")).status == 0 {
+                format!("{runsc} --overlay2=none")
+            } else {
+                runsc.clone()
+            };
+            lab.with_each_perf(|| {
+                let sandbox = lab.container(
+                    &runtime,
+                    &format!("rm -f /tmp/*-*; reuse {how} 60000 100 > /dev/null & exec reuse {how} 60000"),
+                );
+                lab.sh(&format!("perfmap-gen perf record $SAMPLING -o perf.data -p {} -- sleep 1.5", sandbox.sentry()));
+                drop(sandbox);
+                print!("{runsc} {how}: ");
+                lab.score_by_address("").assert(95.0, allowed(how));
+                assert_eq!(
+                    lab.sh("$PERF report --stdio --sort dso,sym | grep -o ' gen_.*' | sort | uniq -d").stdout,
+                    ""
+                );
+            });
+        }
+    }
+}
+
+#[test]
+fn under_gvisor_the_advice_gets_a_map_out_of_the_sandbox() {
+    let lab = lab!("root" "perf" "runsc" "busybox");
+    lab.rootfs();
+    lab.sh("sed 's/PERIOD_MS = 80/PERIOD_MS = 60000/' $F/reuse.c | cc -O1 -I$F -x c - -o rootfs/bin/reuse");
+    for runsc in runscs() {
+        let sandbox = lab.container(&runsc, "exec reuse map 60000");
+        lab.sh(&format!("perfmap-gen perf record $SAMPLING -o perf.data -p {} -- sleep 0.5", sandbox.sentry()));
+        let report = lab.sh("perfmap-gen report").prints("--merge").stdout;
+        let quoted: Vec<_> = report.lines().find(|line| line.contains("--merge")).unwrap().split('`').collect();
+        lab.sh(&quoted[1].replacen("runsc", &runsc, 1));
+        drop(sandbox);
+        lab.injected(quoted[3]);
+        lab.score_by_address("-i fixed.data").assert(95.0, 0.0);
+    }
+}
+
+#[test]
+fn a_range_that_is_mapped_again_and_again_costs_no_more_each_time() {
+    let Some(lab) = reuse_lab() else { return };
+    let flip = "{ mprotect(arena, PAGE, PROT_READ); mprotect(arena, PAGE, 7); function(); }";
+    lab.sh(&format!(
+        "sed 's/ function();/ {flip}/; s/0xb9, 0, 0, 1, 0/0xb9, 0, 99, 0, 0/' $F/reuse.c | cc -O1 -I$F -x c - -o reuse"
+    ));
+    wrapped(&lab, "-m 1024", &format!("{BOXED} $PWD/reuse dump 900")).assert(95.0, 0.0);
+}
