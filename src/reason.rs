@@ -46,6 +46,8 @@ pub enum Reason {
     OtherUser,
     /// A JIT had several functions at the address, and nothing shows which was there at the time.
     Contested,
+    /// The code was compiled ahead of time into a .NET assembly, which has no ELF symbols.
+    Assembly,
 }
 
 /// What the user has done already, and so must not be advised to do.
@@ -88,6 +90,10 @@ impl Reason {
             Self::Contested => {
                 ("the address is contested: the JIT had several functions there, at times that are not known", WATCH)
             }
+            Self::Assembly => (
+                "the code is precompiled in a .NET assembly",
+                "start it with DOTNET_ReadyToRun=0 and DOTNET_PerfMapEnabled=3, so that the JIT compiles and lists that too",
+            ),
             Self::SandboxOnly => (
                 "the code is in the sandbox's memory, and its ELF file is not there whole",
                 "copy the program out of the sandbox and give it with --binary",
@@ -177,6 +183,11 @@ impl Miss {
         if self.tried.len() < 16 {
             self.tried.push(attempt);
         }
+    }
+
+    /// The same as it is shown for the file at `path`. A snapshot holds only the reasons of its format's version.
+    pub fn shown_for(self, path: &[u8]) -> Self {
+        if self.reason == Reason::NotElf && path.ends_with(b".dll") { Reason::Assembly.into() } else { self }
     }
 
     pub fn mapped(&self) -> Option<String> {

@@ -11,7 +11,7 @@ use crate::error::{Context, Result};
 use crate::history::Look;
 use crate::id::ProcessId;
 use crate::jit::{Code, Growing, Kind, Log, Scope};
-use crate::locate::merged::clocks_now;
+use crate::locate::merged::{clocks_now, unwatched};
 use crate::observe::Observation;
 use crate::process::Process;
 use crate::sys::clock::{self, SECOND};
@@ -111,7 +111,9 @@ impl Follower {
         for tail in self.tails.iter_mut().filter(|tail| tail.has_bytes() && !self.stubs.is_empty()) {
             let Some(file) = tail.current() else { continue };
             let Kept { log, is_unsaved, .. } = &mut tail.kept;
-            for stub in guests::of(Log { facts: log.facts.clone(), ..Log::new(&log.name, file) }, &self.stubs) {
+            for stub in
+                guests::of(Log { facts: log.facts.clone(), ..unwatched(log.name.clone(), file).to_log() }, &self.stubs)
+            {
                 *is_unsaved |= log.facts.guests.insert(stub);
             }
         }

@@ -90,6 +90,12 @@ fn differ(one: &Owner, other: &Owner) -> bool {
     !matches!((one, other), (Owner::Function(one, _), Owner::Function(other, _)) if one.name() == other.name())
 }
 
+/// Whether a jitdump lacks a later function that a map has, as when its writer has given up.
+fn has_stopped(dump: &Owner, map: &Owner) -> bool {
+    let (Owner::Function(old, _), Owner::Function(new, _)) = (dump, map) else { return false };
+    (old.kind(), new.kind()) == (Kind::Dump, Kind::Map) && new.is_newer_than(old) && differ(dump, map)
+}
+
 fn standing(owner: &Owner) -> Standing {
     if let Owner::Function(_, standing) = owner { *standing } else { Standing::Settled }
 }
@@ -119,7 +125,7 @@ impl Code {
             let is_late = |owner| standing(owner) == Standing::Backdated;
             match &found.owner {
                 Some(known) if is_late(&owner) && !is_late(known) => {}
-                Some(known) if is_late(&owner) == is_late(known) => {
+                Some(known) if is_late(&owner) == is_late(known) && !has_stopped(known, &owner) => {
                     if source == Some(layer.kind) && differ(known, &owner) {
                         found.owner = Some(Owner::Contested);
                     }

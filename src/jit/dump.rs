@@ -33,9 +33,38 @@ struct Event {
     end: usize,
 }
 
-/// The events up to the last whole record, and what is wrong with the rest, if anything.
+/// A load record's function, its writer's pid and its number. `body` ends at `end` in the file.
+fn load(mut body: Fields<'_>, end: usize) -> Option<(Function, u32, u64)> {
+    let (pid, _tid, _vma, addr, len, index) =
+        (body.u32()?, body.u32()?, body.u64()?, body.u64()?, body.u64()?, body.u64()?);
+    let (name, at) = (until_nul(body.0).len(), end - body.0.len());
+    body.take(len.checked_add(name as u64 + 1)?)?;
+    let (span, code) = (Span::sized(ProcessAddr(addr), len), range(at + name + 1, len as usize));
+    Some((Function { span, name: range(at, name), code, ..Function::default() }, pid, index))
+}
+
+fn range(from: usize, len: usize) -> Bytes {
+    from as u32..(from + len) as u32
+}
+
+/// Where the next record after `from` is that surely loads code for `owner`.
+fn next_load(bytes: &[u8], from: usize, owner: u32) -> Option<usize> {
+    let pid = owner.to_le_bytes();
+    let mut starts =
+        memchr::memmem::find_iter(bytes.get(from + RECORD_HEADER + 1..)?, &pid).map(|found| from + 1 + found);
+    starts.find(|&at| {
+        let word = |offset| Fields(bytes).at(at + offset).u64().unwrap_or(0);
+        let rest = (word(0) >> 32).checked_sub(word(40).saturating_add(56));
+        word(0) as u32 == LOAD
+            && word(24) == word(32)
+            && word(24) != 0
+            && rest.is_some_and(|name| (2..limits::NAME as u64).contains(&name))
+    })
+}
+
+/// The events up to the last whole record, and the first thing that is wrong with the file, if anything.
 fn events(bytes: &[u8]) -> (Vec<Event>, Option<String>) {
-    let mut events = Vec::<Event>::new();
+    let (mut events, mut damage) = (Vec::<Event>::new(), None);
     let (Some(first), Some(owner)) = (Fields(bytes).at(8).u32(), Fields(bytes).at(20).u32()) else {
         return (events, None);
     };
@@ -43,35 +72,19 @@ fn events(bytes: &[u8]) -> (Vec<Event>, Option<String>) {
         return (events, Some("it does not start as a little-endian jitdump does".into()));
     }
     let (mut at, mut lines, mut by_index) = (first as usize, FxHashMap::default(), FxHashMap::<u64, usize>::default());
-    loop {
-        let mut head = Fields(bytes).at(at);
-        let (Some(kind), Some(size), Some(stamp)) = (head.u32(), head.u32(), head.u64()) else { return (events, None) };
-        let end = at + size as usize;
-        let damaged = |what: &str| Some(format!("the record at byte {at} {what}"));
-        if !(RECORD_HEADER..=limits::JIT_RECORD).contains(&(size as usize)) {
-            return (events, damaged(&format!("has a size of {size}")));
-        }
-        let Some(mut body) = bytes.get(at + RECORD_HEADER..end).map(Fields) else { return (events, None) };
-        let range = |from: usize, len: usize| -> Bytes { from as u32..(from + len) as u32 };
-        let mut read = || {
+    while let Some((head, stamp)) = Fields(bytes).at(at).u64().zip(Fields(bytes).at(at + 8).u64()) {
+        let (kind, size, stamp) = (head as u32, (head >> 32) as usize, stamp as i64);
+        let (end, is_sized) = (at + size, (RECORD_HEADER..=limits::JIT_RECORD).contains(&size));
+        let mut read = |mut body: Fields<'_>| {
             if kind == LINES {
-                lines.insert(body.u64()?, range(at + RECORD_HEADER, size as usize - RECORD_HEADER));
+                lines.insert(body.u64()?, range(at + RECORD_HEADER, size - RECORD_HEADER));
             } else if kind == LOAD {
-                let (pid, _tid, _vma, addr, len, index) =
-                    (body.u32()?, body.u32()?, body.u64()?, body.u64()?, body.u64()?, body.u64()?);
-                let (name, rest) = (until_nul(body.0).len(), end - body.0.len());
-                body.take(len.checked_add(name as u64 + 1)?)?;
-                let function = Function {
-                    span: Span::sized(ProcessAddr(addr), len),
-                    text: 0,
-                    name: range(rest, name),
-                    code: range(rest + name + 1, len as usize),
-                    lines: lines.remove(&addr).unwrap_or_default(),
-                };
+                let (function, pid, index) = load(body, end)?;
+                let lines = lines.remove(&function.span.start.0).unwrap_or_default();
                 // A forked child may go on writing to its parent's file.
                 if pid == owner {
                     by_index.insert(index, events.len());
-                    events.push(Event { function, stamp: stamp as i64, end });
+                    events.push(Event { function: Function { lines, ..function }, stamp, end });
                 }
             } else if kind == MOVE {
                 let mut body = body.at(24);
@@ -79,16 +92,25 @@ fn events(bytes: &[u8]) -> (Vec<Event>, Option<String>) {
                 if let Some(&loaded) = by_index.get(&index) {
                     let function =
                         Function { span: Span::sized(ProcessAddr(addr), len), ..events[loaded].function.clone() };
-                    events.push(Event { function, stamp: stamp as i64, end });
+                    events.push(Event { function, stamp, end });
                 }
             }
             Some(())
         };
-        if read().is_none() {
-            return (events, damaged("is too short for what it holds"));
+        match bytes.get(at + RECORD_HEADER..end).filter(|_| is_sized) {
+            Some(body) if read(Fields(body)).is_some() => at = end,
+            body => {
+                // Each child of CPython 3.13 writes the parent's buffer again, so there may be more after that.
+                let next = next_load(bytes, at, owner);
+                let is_torn = is_sized && body.is_none() && next.is_none();
+                damage = damage
+                    .or((!is_torn)
+                        .then(|| format!("the record at byte {at} has a size of {size}, which does not fit it")));
+                at = next.unwrap_or(bytes.len());
+            }
         }
-        at = end;
     }
+    (events, damage)
 }
 
 /// The least and the most by which the writer's clock can be ahead of our CLOCK_MONOTONIC, going by
@@ -112,7 +134,7 @@ pub(super) fn claims(text: &Text, scope: &Scope<'_>) -> Vec<Claim> {
     let (mut events, damage) = events(&text.bytes);
     if let Some(damage) = damage {
         let kept = crate::text::count(events.len(), "function");
-        crate::log::warn(format!("{} is damaged: {damage}; using the {kept} before that", text.name));
+        crate::log::warn(format!("{} is damaged: {damage}; using the {kept} that can be read", text.name));
     }
     let by_stamp = |event: &Event, skew: &Range<i64>| {
         let arrival = text.series.iter().filter_map(|series| {
@@ -148,20 +170,43 @@ pub(super) fn claims(text: &Text, scope: &Scope<'_>) -> Vec<Claim> {
     events.into_iter().map(claim).collect()
 }
 
-/// The source lines in a record of `dump`, by their distance from the function's start.
-pub(super) fn lines(dump: &[u8], record: &[u8]) -> Vec<SourceLine> {
+/// The file that V8 meant by `stated`. Node 20 frees a name before it writes it, which spoils its first 16 bytes.
+fn mended(stated: &[u8], function: &[u8]) -> Name {
+    if str::from_utf8(stated).is_ok_and(|name| !name.contains(char::is_control)) {
+        return Name::new(stated);
+    }
+    // A function is called `NAME FILE:LINE:COLUMN`.
+    let (own, intact) =
+        (function.rsplitn(3, |&byte| byte == b':').last().unwrap_or_default(), stated.get(16..).unwrap_or_default());
+    match own.len().checked_sub(stated.len() + 1).map(|at| &own[at..]) {
+        Some([b' ', file @ ..]) if file.ends_with(intact) => Name::new(file),
+        _ => Name::new([b"...", intact].concat()),
+    }
+}
+
+/// The source lines in a record of `dump`, by their distance from the start of a function of this name and size.
+pub(super) fn lines(dump: &[u8], record: &[u8], function: &[u8], size: u64) -> Vec<SourceLine> {
     // V8, which signs its header so, adds the size of the ELF header that perf will put before the code.
-    let shift = if Fields(dump).at(16).u32() == Some(0xdead_beef) { 0x40 } else { 0 };
-    let (mut rest, mut file) = (Fields(record), Name::default());
+    let is_v8 = Fields(dump).at(16).u32() == Some(0xdead_beef);
+    let (mut rest, mut file) = (Fields(record), (&b""[..], Name::default()));
     let (Some(start), Some(count)) = (rest.u64(), rest.u64()) else { return Vec::new() };
+    let offset = |addr: u64| addr.wrapping_sub(start).wrapping_sub(if is_v8 { 0x40 } else { 0 });
     let entries = (0..count).map_while(|_| {
         let (addr, line, _discriminator) = (rest.u64()?, rest.u32()?, rest.u32()?);
-        let name = until_nul(rest.0);
-        rest.take(name.len() as u64 + 1)?;
-        if name != b"\xff" && *name != *file {
-            file = Name::new(&name[..name.len().min(limits::NAME)]);
+        // A spoiled name may hold a NUL, so a name ends where the next entry or the padding begins.
+        let is_end = |at: &usize| {
+            !is_v8
+                || rest
+                    .at(at + 1)
+                    .u64()
+                    .map_or(rest.0[*at..].iter().all(|&byte| byte == 0), |next| offset(next) <= size)
+        };
+        let name = rest.take(memchr::memchr_iter(0, rest.0).find(is_end).filter(|&len| len <= limits::NAME)? as u64)?;
+        rest.take(1)?;
+        if name != b"\xff" && name != file.0 {
+            file = (name, if is_v8 { mended(name, function) } else { Name::new(name) });
         }
-        Some(SourceLine { offset: addr.wrapping_sub(start).wrapping_sub(shift), file: file.clone(), line })
+        Some(SourceLine { offset: offset(addr), file: file.1.clone(), line })
     });
     entries.collect()
 }

@@ -148,6 +148,10 @@ impl FunctionRef {
         self.0.kind
     }
 
+    pub fn is_newer_than(&self, other: &Self) -> bool {
+        self.0.claims[self.1 as usize].after > other.0.claims[other.1 as usize].by
+    }
+
     pub fn span(&self) -> Span<ProcessAddr> {
         self.function().span
     }
@@ -162,7 +166,7 @@ impl FunctionRef {
 
     pub fn binary(&self) -> Arc<Binary> {
         let (function, text) = (self.function(), &self.0.texts[self.function().text as usize]);
-        let lines = super::dump::lines(text, self.0.bytes(function, &function.lines));
+        let lines = super::dump::lines(text, self.0.bytes(function, &function.lines), self.name(), function.span.len());
         Arc::new(Binary::Jit(Box::new(JitFunction::new(self.name(), function.span.len(), self.code().into(), lines))))
     }
 }

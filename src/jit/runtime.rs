@@ -23,7 +23,7 @@ static RUNTIMES: [Runtime; 7] = [
     Runtime {
         name: ".NET",
         files: &["libcoreclr.so", "memfd:doublemapper"],
-        step: "start it with DOTNET_PerfMapEnabled=1 in its environment",
+        step: "start it with DOTNET_PerfMapEnabled=3 in its environment",
         signs: &["_PerfMapEnabled=1", "_PerfMapEnabled=2", "_PerfMapEnabled=3"],
     },
     Runtime {

@@ -79,7 +79,10 @@ impl Observation {
     /// What names a region: its binary, or else the JIT's names if any are in it.
     pub fn named(&self, Region { mapping, outcome }: &Region) -> Outcome {
         outcome.clone().or_else(|miss| {
-            self.jit.as_ref().and_then(|names| Placement::in_jit_names(names, mapping.span)).ok_or(miss)
+            self.jit
+                .as_ref()
+                .and_then(|names| Placement::in_jit_names(names, mapping.span))
+                .ok_or_else(|| miss.shown_for(&mapping.name))
         })
     }
 

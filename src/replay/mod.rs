@@ -221,7 +221,9 @@ impl<'a> Replay<'a> {
         let verdicts = match (record.file, record.backing()) {
             (FileId::Build(derived), _) if derived.is_derived() => whole(self.injected(id, derived)),
             (_, Backing::Kernel) => whole(Err(Reason::NotElf.into())),
-            (_, Backing::File | Backing::Vdso) => whole(self.file(id)),
+            (_, Backing::File | Backing::Vdso) => {
+                whole(self.file(id).map_err(|miss| miss.shown_for(&path_of(&record.name))))
+            }
             // Memory that never had a file has its address for an offset.
             (_, Backing::Anonymous)
                 if record.offset.0 != record.span.start.0

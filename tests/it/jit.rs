@@ -149,7 +149,9 @@ fn code_lines_and_rows_in_stock_perf_and_in_a_pack() {
         lab.score_by_address("").assert(95.0, 0.0);
         lab.sh("$PERF annotate --stdio gen_2").prints("jne");
         lab.sh("perfmap-gen report --lines -i all.tar").prints("made.js:102");
-        lab.sh("$PERF script -F ip,sym,srcline").prints("made.js:102");
+        // Not every build of perf shows lines, even for ordinary DWARF.
+        let plain = lab.sh("cc -O1 -g $F/split.c -o app; $PERF record $SAMPLING -o plain.data ./app 50; $PERF script -F ip,srcline -i plain.data");
+        assert!(lab.sh("$PERF script -F ip,sym,srcline").stdout.contains("made.js:102") || !plain.stdout.contains("split.c:"));
     });
 }
 

@@ -29,10 +29,10 @@ fn node_s_source_lines_and_callers() {
     let lab = lab!("root" "perf" "node");
     for stacks in ["-g", "-F 299 --call-graph dwarf"] {
         record(&lab, stacks, "node --perf-prof $F/jit.js 600");
-        lab.sh("perfmap-gen report --format folded | grep -E ';JS:.spin[^;]*;JS:.hotScript'");
+        lab.sh("perfmap-gen report --format folded | grep 'Builtins_JSEntry;.*;JS:.hotScript'");
         lab.sh("perfmap-gen report --no-children --lines | grep hotScript | head -1").prints("jit.js:3");
     }
-    record(&lab, "-g", "node --perf-basic-prof $F/jit.js 600");
+    record(&lab, "-g", "node --perf-basic-prof --interpreted-frames-native-stack $F/jit.js 600");
     lab.sh("$PERF script -F ip,sym | grep -A1 hotScript | grep -c spin");
 }
 
@@ -43,15 +43,32 @@ fn cpython_with_forked_workers() {
         for (flag, most_wrong) in [("perf", 0.2), ("perf_jit", 0.0)] {
             // A trampoline is almost never running itself, and the interpreter has no frame pointers to find it by.
             record(&lab, "-F 299 --call-graph dwarf,4096", &format!("{python} -X {flag} $F/phases.py"));
-            let (mut score, stacks) = (Score::default(), lab.sh("$PERF script --no-inline -F comm,ip,sym,dso").stdout);
-            for stack in stacks.split("\n\n").filter(|stack| stack.trim().starts_with("phase")) {
-                let comm = stack.split_whitespace().next().unwrap();
+            let is_right = |comm: &str, function: &str| {
+                [comm, "::run:", "::name_thread:"].iter().any(|right| function.contains(right))
+            };
+            let (mut ours, folded) = (Score::default(), lab.sh("perfmap-gen report --format folded").stdout);
+            for (stack, count) in
+                folded.lines().filter(|line| line.starts_with("phase")).filter_map(|line| line.rsplit_once(' '))
+            {
+                let function = stack.rsplit(';').find(|frame| frame.starts_with("py::")).unwrap_or("[unknown]");
+                (0..count.parse().unwrap()).for_each(|_: u32| ours.add(function, is_right(&stack[..7], function)));
+            }
+            ours.assert(90.0, most_wrong);
+            let (mut stock, stacks) = (Score::default(), lab.sh("$PERF script --no-inline -F comm,ip,sym,dso").stdout);
+            for stack in stacks.split("\n\n").map(str::trim).filter(|stack| stack.starts_with("phase")) {
                 let frame =
                     stack.lines().find(|frame| frame.contains("[JIT]")).and_then(|frame| frame.trim().split_once(' '));
                 let function = frame.map_or("[unknown]", |(_, rest)| rest.rsplit_once(" (").unwrap().0);
-                score.add(function, [comm, "::run:", "::name_thread:"].iter().any(|right| function.contains(right)));
+                stock.add(function, is_right(&stack[..7], function));
             }
-            score.assert(90.0, most_wrong);
+            // A perf that unwinds with libdw shows no frame in code without a file, even where it can read the map.
+            let plain = format!(
+                "$PERF record $SAMPLING -F 49 --call-graph dwarf,4096 -o plain.data {python} -X perf $F/phases.py"
+            );
+            let plain = lab.sh(&format!(
+                "unshare --mount sh -ec 'mount -t tmpfs none /tmp; {plain}; $PERF script --no-inline -i plain.data'"
+            ));
+            stock.assert(if plain.stdout.contains("py::") { 90.0 } else { 0.0 }, most_wrong);
         }
     });
 }
@@ -65,17 +82,18 @@ fn dotnet_with_methods_that_are_made_and_collected() {
         {dotnet} $root/sdk/*/Roslyn/bincore/csc.dll -nologo -o -out:phases.dll $(printf ' -r:%s' $runtime/System.{{Private.CoreLib,Runtime}}.dll) $F/phases.cs
         echo '{{"runtimeOptions":{{"framework":{{"name":"Microsoft.NETCore.App","version":"'$(basename $runtime)'"}}}}}}' > phases.runtimeconfig.json"#
     ));
+    // .NET 10 gives up its jitdump at the first block of stubs that it cannot read.
     let command = |setting| {
         format!("env DOTNET_SYSTEM_GLOBALIZATION_INVARIANT=1 DOTNET_PerfMapEnabled={setting} {dotnet} $PWD/phases.dll")
     };
     lab.with_each_perf(|| {
-        for (setting, most_wrong) in [(3, 0.2), (2, 0.0)] {
+        for (setting, most_wrong) in [("3", 0.2), ("1", 0.2), ("2 DOTNET_PerfMapStubGranularity=4", 0.0)] {
             record(&lab, "", &command(setting));
             lab.score_by_comm("").assert(90.0, most_wrong);
         }
     });
-    record(&lab, "", &command(0));
-    assert!(!lab.sh("perfmap-gen report").prints("DOTNET_PerfMapEnabled=1").stdout.contains("ELF"));
+    record(&lab, "", &command("0"));
+    assert!(!lab.sh("perfmap-gen report").prints("DOTNET_PerfMapEnabled=3").stdout.contains("ELF"));
 }
 
 #[test]

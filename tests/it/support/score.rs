@@ -73,11 +73,11 @@ impl Lab {
         score
     }
 
-    /// For the `phases` fixtures, which name the thread after the function that it runs.
+    /// For the `phases` fixtures, which name the thread after the function that it runs. .NET's library is left out.
     pub fn score_by_comm(&self, options: &str) -> Score {
         let mut score = Score::default();
         for (comm, _, function, library) in self.rows(options) {
-            if comm.starts_with("phase") && is_jit(&library) {
+            if comm.starts_with("phase") && is_jit(&library) && !function.contains(" System.") {
                 // The loop that calls it is JIT code too.
                 let is_caller = ["phase ", "Phases", "::run:"].iter().any(|caller| function.contains(caller));
                 score.add(&function, function.contains(&comm) || is_caller);
