@@ -28,6 +28,8 @@ pub(crate) const NAME: usize = 64 << 10;
 pub(crate) const SECTIONS: usize = 1 << 20;
 /// Bytes of code in one function of a JIT. A larger one is left out.
 pub(crate) const JIT_FUNCTION: u64 = 4 << 30;
+/// Bytes of new names in one walk of a JVM's code cache.
+pub(crate) const JVM_NAMES: usize = 64 << 20;
 /// Bytes in one record of a jitdump.
 pub(crate) const JIT_RECORD: usize = 256 << 20;
 /// Bytes in a JIT map, jitdump, kallsyms copy, snapshot or manifest.

@@ -55,7 +55,7 @@ impl Symbolizer {
     /// If there is no such process, its mappings may not be read, or a path in `options` cannot be opened.
     pub fn for_process(pid: u32, options: &Options) -> Result<Self, Error> {
         let env = Env::new(&options.0)?;
-        let seen = crate::follow::with_jit(Observation::of(&env, &env.proc.process(pid)?)?);
+        let seen = crate::follow::with_jit(&env, Observation::of(&env, &env.proc.process(pid)?)?);
         Ok(Self { demangle: env.demangle, seen })
     }
 

@@ -22,6 +22,13 @@ pub(crate) struct Load {
 }
 
 impl Load {
+    /// The addresses of variables that it exports.
+    pub fn variables<const N: usize>(&self, names: [&str; N]) -> Option<[u64; N]> {
+        let table = super::symtab::Symtab::read(&self.elf, self.elf.section_of_kind(object::elf::SHT_DYNSYM)?).ok()?;
+        let found = names.iter().map(|name| Some(table.address_of(name)?.0.wrapping_add(self.bias)));
+        found.collect::<Option<Vec<_>>>()?.try_into().ok()
+    }
+
     /// The ways in which `elf` is loaded if `offset` is mapped at `span`. Segments can share a file page.
     pub fn all(elf: &Elf, offset: FileOffset, span: Span<ProcessAddr>) -> impl Iterator<Item = Self> {
         let mapped = elf.loads().filter(move |segment| segment.in_file().overlaps(Span::sized(offset, span.len())));

@@ -147,7 +147,7 @@ impl Evidence for Gatherer<'_> {
         self.machine.get_or_init(|| {
             let us = std::iter::successors(self.env.proc.process(std::process::id()).ok(), Process::parent);
             let us = us.take(16).map(|process| process.id.pid).collect();
-            Machine { boot: boot::current(&self.env.proc), hostname: boot::hostname(), us }
+            Machine { boot: boot::current(&self.env.proc), hostname: boot::hostname(), us, demangle: self.env.demangle }
         })
     }
 

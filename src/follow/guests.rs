@@ -5,6 +5,7 @@ use crate::id::Pid;
 use crate::jit::{Code, FunctionRef, Log, Scope};
 use crate::mapping::Backing;
 use crate::process::Process;
+use crate::recording::timeline::LATEST;
 
 const MOST_TRIED: usize = 64;
 const MOST_COMPARED: u64 = 256;
@@ -13,7 +14,7 @@ const MOST_COMPARED: u64 = 256;
 pub(super) fn of(log: Log, stubs: &[Process]) -> Vec<Pid> {
     let functions: Vec<_> = Code::new(vec![log], &Scope::NOW, None)
         .iter()
-        .flat_map(|code| code.latest())
+        .flat_map(|code| code.all_at(LATEST))
         .map(|(_, function)| function)
         .collect();
     let score = |stub: &Process| {

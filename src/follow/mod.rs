@@ -1,11 +1,14 @@
 //! Follows the files in which runtimes list their code, and notes when each part arrives.
 
 mod guests;
+mod jvm;
 mod places;
 mod stdio;
 mod tail;
 
 use crate::addr::ProcessAddr;
+use crate::demangle::Demangle;
+use crate::elf::compare::Load;
 use crate::env::Env;
 use crate::error::{Context, Result};
 use crate::history::Look;
@@ -14,11 +17,14 @@ use crate::jit::{Code, Growing, Kind, Log, Scope};
 use crate::locate::merged::{clocks_now, unwatched};
 use crate::observe::Observation;
 use crate::process::Process;
+use crate::recording::timeline::LATEST;
+use crate::symbols::Binary;
 use crate::sys::clock::{self, SECOND};
+use jvm::Jvm;
 use places::Places;
 use std::collections::BTreeMap;
 use std::io;
-use std::rc::Rc;
+use std::sync::Arc;
 use tail::{Kept, Tail};
 
 /// A sandbox may have many guests, and each log takes a descriptor.
@@ -31,6 +37,7 @@ pub(crate) struct Follower {
     tails: Vec<Tail>,
     /// Logs whose files have been replaced.
     ended: Vec<Kept>,
+    jvm: Option<Jvm>,
     /// The head of glibc's list of streams.
     streams: Option<ProcessAddr>,
     /// A sandbox's stubs that run JIT code.
@@ -41,14 +48,34 @@ pub(crate) struct Follower {
 impl Follower {
     fn new(owner: Process) -> Self {
         let (tails, ended, stubs) = Default::default();
-        Self { places: Places::of(&owner), owner, tails, ended, streams: None, stubs, clocks: Look::default() }
+        Self {
+            places: Places::of(&owner),
+            owner,
+            tails,
+            ended,
+            jvm: None,
+            streams: None,
+            stubs,
+            clocks: Look::default(),
+        }
     }
 
     fn learn(&mut self, seen: &Observation) {
         if !self.places.is_sandbox() {
             self.places.find_folders();
             seen.markers.iter().for_each(|marker| self.places.add_marker(&seen.process, marker));
-            self.streams = seen.markers.first().and_then(|_| seen.variable("libc.so", stdio::STREAMS));
+            self.streams = seen
+                .markers
+                .first()
+                .and_then(|_| seen.library("libc.so")?.variables([stdio::STREAMS]))
+                .map(|[addr]| ProcessAddr(addr));
+            let is_new = |library: &Load| self.jvm.as_ref().is_none_or(|jvm| jvm.library.bias != library.bias);
+            if let Some(library) = seen
+                .library("libjvm.so")
+                .filter(|library| seen.identity.leader.unwrap_or(seen.identity.id) == self.owner.id && is_new(library))
+            {
+                self.ended.extend(std::mem::replace(&mut self.jvm, Jvm::new(library)).map(|old| old.kept));
+            }
         } else if seen.identity.leader.is_none() && !self.stubs.iter().any(|stub| stub.id == seen.process.id) {
             // It may be in a container that has only just joined the pod.
             self.places.find_folders();
@@ -56,11 +83,30 @@ impl Follower {
         }
     }
 
-    /// Takes in what the files have gained, and says whether there was anything. This is cheap.
-    pub fn poll(&mut self) -> bool {
-        if !self.tails.is_empty() && clock::now() - self.clocks.time > SECOND {
+    fn read_clocks(&mut self) {
+        if (self.has_files() || self.has_jvm()) && clock::now() - self.clocks.time > SECOND {
             self.clocks = clocks_now();
         }
+    }
+
+    pub fn has_jvm(&self) -> bool {
+        self.jvm.is_some()
+    }
+
+    /// Walks the code cache, if it is a JVM.
+    pub fn walk(&mut self) {
+        self.read_clocks();
+        let Some(jvm) = &mut self.jvm else { return };
+        if jvm.is_full() {
+            jvm.confirm(&self.owner, self.clocks);
+            self.ended.push(jvm.start_over());
+        }
+        jvm.walk(&self.owner, self.clocks);
+    }
+
+    /// Takes in what the files have gained, and says whether there was anything. This is cheap.
+    pub fn poll(&mut self) -> bool {
+        self.read_clocks();
         let changed = self.tails.iter_mut().fold(false, |any, tail| tail.poll(self.clocks, &mut self.ended) | any);
         if changed && self.tails.iter().any(Tail::is_unlinked) {
             self.open_new();
@@ -124,6 +170,8 @@ impl Follower {
         self.search();
         self.find_guests();
         self.tails.iter_mut().for_each(|tail| tail.confirm(self.clocks));
+        self.walk();
+        self.jvm.iter_mut().for_each(|jvm| jvm.confirm(&self.owner, self.clocks));
     }
 
     pub fn has_files(&self) -> bool {
@@ -136,12 +184,16 @@ impl Follower {
 
     /// All that it has seen, if it has never saved.
     pub fn logs(&self) -> Vec<Log> {
-        self.ended.iter().chain(self.tails.iter().map(|tail| &tail.kept)).map(|kept| kept.log.to_log()).collect()
+        self.kept().map(|kept| kept.log.to_log()).collect()
+    }
+
+    fn kept(&self) -> impl Iterator<Item = &Kept> {
+        self.ended.iter().chain(self.tails.iter().map(|tail| &tail.kept)).chain(self.jvm.iter().map(|jvm| &jvm.kept))
     }
 
     /// What cannot be saved now is kept for the next time.
     pub fn save(&mut self, env: &Env) -> Result<()> {
-        if self.ended.is_empty() && !self.tails.iter().any(|tail| tail.kept.is_unsaved) {
+        if !self.kept().any(|kept| kept.is_unsaved) {
             return Ok(());
         }
         let (store, writer, owner) = (env.store()?, env.store()?.writer()?, self.owner.id);
@@ -163,6 +215,11 @@ impl Follower {
                 tail.polled = None;
             }
         }
+        if let Some(jvm) = self.jvm.as_mut().filter(|jvm| jvm.kept.is_unsaved)
+            && is_lost(&mut jvm.kept)?
+        {
+            jvm.start_over();
+        }
         Ok(())
     }
 }
@@ -171,11 +228,13 @@ impl Follower {
 pub(crate) struct Followers(pub BTreeMap<ProcessId, Follower>);
 
 impl Followers {
-    /// Follows the logs that may name a process's code, and returns their owners: itself and then
-    /// its forebears, or its sentry.
+    /// Follows the logs that may name a process's code, and returns their owners: itself, and its sentry or its forebears.
     pub fn add(&mut self, seen: &Observation) -> Vec<ProcessId> {
         let (identity, proc) = (&seen.identity, &seen.process.proc);
-        let owners = [identity.sentry.unwrap_or(identity.id)].into_iter().chain(identity.forebears.iter().copied());
+        let owners = [identity.leader.unwrap_or(identity.id)]
+            .into_iter()
+            .chain(identity.sentry)
+            .chain(identity.forebears.iter().copied());
         let owners: Vec<_> = owners.filter(|_| seen.may_have_jit()).collect();
         for &id in &owners {
             if !self.0.contains_key(&id) {
@@ -196,23 +255,29 @@ impl Followers {
         followers
     }
 
-    /// The JIT code that a process has now. `more` are further logs of its own.
-    pub fn code(&self, seen: &Observation, more: &[Growing]) -> Option<Rc<Code>> {
-        let identity = &seen.identity;
+    /// The names that a process's JIT code has now. `more` are further logs of its own.
+    pub fn names(&self, seen: &Observation, more: &[Growing], demangle: Demangle) -> Option<Arc<Binary>> {
+        let (identity, scope) = (&seen.identity, Scope { demangle, ..Scope::NOW });
         let logs = |id: &ProcessId| self.0.get(id).map(Follower::logs).unwrap_or_default();
-        let (mut own, mut inherited) = (logs(&identity.sentry.unwrap_or(identity.id)), None);
-        own.retain(|log| {
-            identity.sentry.is_none() || log.facts.guests.contains(&identity.leader.unwrap_or(identity.id).pid)
-        });
-        own.extend(more.iter().map(Growing::to_log));
+        let (owner, mut inherited) = (identity.leader.unwrap_or(identity.id), None);
+        let of_guest = identity.sentry.iter().flat_map(logs).filter(|log| log.facts.guests.contains(&owner.pid));
+        let own = of_guest.chain(logs(&owner)).chain(more.iter().map(Growing::to_log)).collect();
         let family: Vec<_> = [&identity.id].into_iter().chain(&identity.forebears).collect();
         for pair in family.windows(2).rev() {
             let age = clock::read(libc::CLOCK_BOOTTIME).unwrap_or(0) - clock::ticks_to_nanos(pair[0].start);
             let fork = (clock::now() - age).max(0) as u64;
-            inherited = Code::new(logs(pair[1]), &Scope::NOW, inherited)
+            inherited = Code::new(logs(pair[1]), &scope, inherited)
                 .map(|code| (code, fork..fork + clock::ticks_to_nanos(1) as u64));
         }
-        Code::new(own, &Scope::NOW, inherited)
+        // A JVM's methods are known only as of its walk.
+        let time = self
+            .0
+            .get(&owner)
+            .and_then(|follower| follower.jvm.as_ref()?.walked)
+            .map_or(LATEST, |walked| walked as u64);
+        Some(Code::new(own, &scope, inherited)?.table(time))
+            .filter(|table| !table.entries().is_empty())
+            .map(Binary::of_names)
     }
 
     pub fn save(&mut self, env: &Env) -> Result<()> {
@@ -221,7 +286,7 @@ impl Followers {
 }
 
 /// A process with the names that its JIT code has now.
-pub(crate) fn with_jit(mut seen: Observation) -> Observation {
-    seen.set_jit(Followers::of(std::slice::from_ref(&seen)).code(&seen, &[]));
+pub(crate) fn with_jit(env: &Env, mut seen: Observation) -> Observation {
+    seen.jit = Followers::of(std::slice::from_ref(&seen)).names(&seen, &[], env.demangle);
     seen
 }

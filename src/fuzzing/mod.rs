@@ -18,7 +18,7 @@ use crate::text::printable;
 pub type Parser = fn(&[u8]);
 
 /// Every entry, by name.
-pub const PARSERS: [(&str, Parser); 13] = [
+pub const PARSERS: [(&str, Parser); 15] = [
     ("elf", binaries::elf),
     ("pclntab", binaries::pclntab),
     ("dwarf", binaries::dwarf),
@@ -30,6 +30,8 @@ pub const PARSERS: [(&str, Parser); 13] = [
     ("map-file", texts::map_file),
     ("jitdump", jit::dump),
     ("jit-notes", jit::notes),
+    ("jvm-memory", jit::jvm_memory),
+    ("jvm-log", jit::jvm_log),
     ("kallsyms", texts::kallsyms),
     ("demangle", texts::demangle),
 ];

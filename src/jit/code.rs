@@ -2,8 +2,9 @@
 
 use super::layer::{Claim, FunctionRef, Layer, Owner, Standing};
 use super::log::{self, Arrival, Kind, Log, Text};
-use super::{dump, map};
+use super::{dump, hotspot, map};
 use crate::addr::{ElfAddr, ProcessAddr, Span};
+use crate::demangle::Demangle;
 use crate::history::Look;
 use crate::lifetime::Lifetime;
 use crate::symbols::{Source, SymbolTable};
@@ -19,6 +20,8 @@ pub(crate) struct Scope<'a> {
     pub life: Range<u64>,
     /// The time of the samples, if the writer may be taken to have had our clock.
     pub samples: Bounds,
+    pub has_stacks: bool,
+    pub demangle: Demangle,
     /// For a time by the clock of our looks, and how the clocks stood.
     pub of_ours: &'a dyn Fn(&Look, i64) -> Bounds,
     /// The same for CLOCK_MONOTONIC.
@@ -30,6 +33,8 @@ impl Scope<'static> {
     pub const NOW: Self = Self {
         life: 0..u64::MAX,
         samples: None,
+        has_stacks: false,
+        demangle: Demangle::Short,
         of_ours: &|_, time| Some(time.max(0) as u64..time.max(0) as u64),
         of_monotonic: &|_, _| None,
     };
@@ -58,12 +63,12 @@ impl Scope<'_> {
 
     /// The files that went by one name, one after another.
     fn layer(&self, kind: Kind, texts: Vec<Text>) -> Rc<Layer> {
+        if kind == Kind::HotSpot {
+            return hotspot::layer(&texts, self);
+        }
         let (mut claims, mut before, mut previous) = (Vec::<Claim>::new(), 0, 0);
         for (index, text) in texts.iter().enumerate() {
-            let mut own = match kind {
-                Kind::Dump => dump::claims(text, self),
-                Kind::Map => map::claims(text, self, before),
-            };
+            let mut own = if kind == Kind::Dump { dump::claims(text, self) } else { map::claims(text, self, before) };
             // What a new file does not list again has gone. So may anything, once some of a file is missing.
             let replaced = own.iter().map(|claim| claim.by).min().unwrap_or(u64::MAX);
             claims[previous..].iter_mut().for_each(|claim| claim.until = claim.until.min(replaced));
@@ -75,7 +80,7 @@ impl Scope<'_> {
             previous = claims.len();
             claims.extend(own.into_iter().filter(|claim| claim.by >= self.life.start && claim.after < self.life.end));
         }
-        Layer::new(kind, texts.into_iter().map(|text| text.bytes).collect(), claims)
+        Layer::new(kind, texts.into_iter().map(|text| text.bytes).collect(), claims, None)
     }
 }
 
@@ -160,10 +165,10 @@ impl Code {
         found
     }
 
-    /// The functions that are there in the end, in address order, each with what is left of its range.
-    pub fn latest(&self) -> impl Iterator<Item = (Span<ProcessAddr>, FunctionRef)> {
-        let at = |addr: ProcessAddr| {
-            let found = self.at(addr, u64::MAX - 1);
+    /// The functions that are there at a time, in address order, each with what is left of its range.
+    pub fn all_at(&self, time: u64) -> impl Iterator<Item = (Span<ProcessAddr>, FunctionRef)> {
+        let at = move |addr: ProcessAddr| {
+            let found = self.at(addr, time);
             Lifetime { span: Span { start: addr, ..found.span }, ..found }
         };
         let next = move |last: &Lifetime<Owner>| {
@@ -187,9 +192,9 @@ impl Code {
     }
 
     /// The same as a table, in which addresses are the process's.
-    pub fn table(&self) -> SymbolTable {
+    pub fn table(&self, time: u64) -> SymbolTable {
         // Later functions can cut one into many pieces, each with a copy of its name.
-        let (functions, mut budget): (Vec<_>, _) = (self.latest().collect(), crate::limits::REPEATED_NAMES);
+        let (functions, mut budget): (Vec<_>, _) = (self.all_at(time).collect(), crate::limits::REPEATED_NAMES);
         SymbolTable::new(functions.iter().map(|(span, function)| {
             let cost = if span.start == function.span().start { 0 } else { function.name().len() };
             let name = budget.checked_sub(cost).map(|left| budget = left).map_or(&[][..], |()| function.name());

@@ -165,7 +165,13 @@ pub(super) fn claims(text: &Text, scope: &Scope<'_>) -> Vec<Claim> {
         let stamped = skew.as_ref().and_then(|skew| by_stamp(&event, skew));
         // A time from after the record was seen is by some other clock.
         let time = stamped.filter(|stamped| stamped.start <= written.end).unwrap_or(written.clone());
-        Claim { function: event.function, after: time.start, by: time.end.min(written.end), until: u64::MAX }
+        Claim {
+            function: event.function,
+            after: time.start,
+            by: time.end.min(written.end),
+            until: u64::MAX,
+            is_doubtful: false,
+        }
     };
     events.into_iter().map(claim).collect()
 }

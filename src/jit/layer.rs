@@ -35,6 +35,8 @@ pub(super) struct Claim {
     pub by: u64,
     /// From this time on, anything may have taken its place.
     pub until: u64,
+    /// Whether a function that was never seen may have been there after `after`.
+    pub is_doubtful: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -49,6 +51,8 @@ pub(super) struct Layer {
     texts: Vec<Vec<u8>>,
     claims: Vec<Claim>,
     lifetimes: Lifetimes<Holder>,
+    /// Where functions came and went that were never seen.
+    restless: Span<ProcessAddr>,
 }
 
 #[derive(Clone)]
@@ -72,11 +76,17 @@ pub(crate) enum Owner {
 
 impl Layer {
     /// `claims` are in the order in which they were made.
-    pub fn new(kind: Kind, texts: Vec<Vec<u8>>, mut claims: Vec<Claim>) -> Rc<Self> {
+    pub fn new(
+        kind: Kind,
+        texts: Vec<Vec<u8>>,
+        mut claims: Vec<Claim>,
+        restless: Option<Span<ProcessAddr>>,
+    ) -> Rc<Self> {
         claims.retain(|Claim { function, .. }| {
             (1..=limits::JIT_FUNCTION).contains(&function.span.len()) && !function.name.is_empty()
         });
-        let mut layer = Self { kind, texts, claims, lifetimes: Lifetimes::default() };
+        let mut layer =
+            Self { kind, texts, claims, lifetimes: Lifetimes::default(), restless: restless.unwrap_or_default() };
         (0..layer.claims.len() as u32).for_each(|claim| layer.add(claim));
         Rc::new(layer)
     }
@@ -91,11 +101,14 @@ impl Layer {
     }
 
     fn add(&mut self, claim: u32) {
-        let Claim { function: Function { span, .. }, mut after, .. } = self.claims[claim as usize];
+        let Claim { function: Function { span, .. }, mut after, by, is_doubtful, .. } = self.claims[claim as usize];
         // One range for all the rivals, so that the pieces of an address range do not pile up.
         let mut rivals: Option<Span<ProcessAddr>> = None;
         let held: Vec<_> = self.lifetimes.latest(span).collect();
-        held.iter().for_each(|(_, holder)| after = after.max(self.claims[holder.claim as usize].after));
+        for earlier in held.iter().map(|(_, holder)| &self.claims[holder.claim as usize]) {
+            // A walk shows too until when the earlier one was still there.
+            after = after.max(earlier.after).max(if self.kind == Kind::HotSpot { earlier.until.min(by) } else { 0 });
+        }
         for (part, holder) in held {
             let is_settled = !holder.took_over || self.claims[holder.claim as usize].by <= after;
             if !is_settled || self.name(holder.claim) != self.name(claim) {
@@ -103,7 +116,7 @@ impl Layer {
             }
         }
         self.claims[claim as usize].after = after;
-        let rivals = rivals.and_then(|hull| hull.intersect(span));
+        let rivals = if is_doubtful { Some(span) } else { rivals.and_then(|hull| hull.intersect(span)) };
         if rivals != Some(span) {
             self.lifetimes.insert(span, after, Some(Holder { claim, took_over: false }));
         }
@@ -119,6 +132,13 @@ impl Layer {
             false => Owner::Function(FunctionRef(self.clone(), holder.claim), standing),
         };
         let Some(holder) = owner else {
+            if self.restless.contains(addr) {
+                return Lifetime {
+                    owner: Some(Owner::Contested),
+                    span: span.intersect(self.restless).unwrap_or_default(),
+                    during,
+                };
+            }
             let first = (during.end < u64::MAX).then(|| self.lifetimes.at(addr, during.end));
             first.iter().for_each(|first| span = span.intersect(first.span).unwrap_or_default());
             let owner = first.and_then(|first| first.owner).map(|holder| function(holder, Standing::Backdated));

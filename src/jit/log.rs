@@ -10,18 +10,24 @@ use std::collections::BTreeSet;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Kind {
     Dump,
+    HotSpot,
     Map,
 }
 
 impl Kind {
     pub fn of(name: &str) -> Self {
-        if name.ends_with(".dump") { Self::Dump } else { Self::Map }
+        match name {
+            super::hotspot::LOG_NAME => Self::HotSpot,
+            _ if name.ends_with(".dump") => Self::Dump,
+            _ => Self::Map,
+        }
     }
 
     /// What its functions are said to be found in.
     pub fn place(self) -> &'static str {
         match self {
             Self::Dump => "its jitdump",
+            Self::HotSpot => "its code cache",
             Self::Map => "its JIT map",
         }
     }

@@ -14,7 +14,7 @@ pub(super) fn claims(text: &Text, scope: &Scope<'_>, before: u64) -> Vec<Claim> 
             scope.written(text, end, |end| text.bytes.get(end.wrapping_sub(1)).is_none_or(|&last| last == b'\n'));
         written.start = if is_listing { before } else { written.start.max(before) };
         let function = Function { span, name: start as u32..end as u32, ..Function::default() };
-        Claim { function, after: written.start, by: written.end, until: u64::MAX }
+        Claim { function, after: written.start, by: written.end, until: u64::MAX, is_doubtful: false }
     };
     // A runtime may be in the middle of its last line. A file from the user may just lack a newline.
     let whole = match text.name.starts_with("perf-") {

@@ -6,6 +6,7 @@
 
 mod code;
 pub(crate) mod dump;
+pub(crate) mod hotspot;
 mod layer;
 pub(crate) mod log;
 mod map;

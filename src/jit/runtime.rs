@@ -13,13 +13,19 @@ pub(crate) struct Runtime {
     signs: &'static [&'static str],
 }
 
-static RUNTIMES: [Runtime; 7] = [
+const JVM: &str = "the JVM";
+/// What is left to do where a JVM's code cache cannot be read.
+pub(crate) const JVM_MAP: &str = "from JDK 17, have it write a map with `jcmd PID Compiler.perfmap` while it is recorded, or \
+                                  start it with -XX:+UnlockDiagnosticVMOptions -XX:+DumpPerfMapAtExit";
+
+static RUNTIMES: [Runtime; 8] = [
     Runtime {
-        name: "the JVM",
-        files: &["libjvm.so"],
-        step: "start it with -XX:+UnlockDiagnosticVMOptions -XX:+DumpPerfMapAtExit",
-        signs: &["-XX:+DumpPerfMapAtExit"],
+        name: "OpenJ9",
+        files: &["libj9vm", "libj9jit"],
+        step: "start it with -Xjit:perfTool, since only HotSpot's code cache can be read",
+        signs: &["perfTool", "-XX:+PerfTool"],
     },
+    Runtime { name: JVM, files: &["libjvm.so"], step: JVM_MAP, signs: &["-XX:+DumpPerfMapAtExit"] },
     Runtime {
         name: ".NET",
         files: &["libcoreclr.so", "memfd:doublemapper"],
@@ -90,6 +96,15 @@ impl Situation<'_> {
         let name = runtime.map_or("the runtime", |runtime| runtime.name);
         let step = runtime.map_or("make it write a perf map or a jitdump", |runtime| runtime.step);
         match self.guest_command {
+            _ if name == JVM && !self.has_logs && !self.was_seen => {
+                format!("the JVM had gone before its code cache was read; {WATCH}")
+            }
+            _ if name == JVM && self.has_logs => {
+                format!("the JVM had no code there when it was read; {WATCH}, and record for longer")
+            }
+            None if name == JVM => {
+                format!("the JVM's code cache could not be read, and `perfmap-gen explain --pid` says why; {step}")
+            }
             _ if self.has_logs && self.was_watched => format!("{name} does not list this code, so nothing can name it"),
             _ if self.has_logs => format!("the map of {name} does not list this code, and may be out of date; {WATCH}"),
             Some(exec) => {

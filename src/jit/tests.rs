@@ -105,6 +105,19 @@ fn a_jitdump_goes_by_its_own_times_if_its_clock_is_known() {
     assert_eq!(names(&code(&[log(Some(0))]), 0x100, &[15, 35, 95]), "??b");
 }
 
+#[test]
+fn a_method_is_named_only_while_walks_vouch_for_it_once_any_has_gone() {
+    let calm =
+        [(&b"+ 10 8 1 A.a()V\n+ 40 8 0 Interpreter\n"[..], 0, 10), (b"+ 20 8 2 A.b()V\n", 20, 30), (b"", 40, 40)];
+    let names_at = |walks: &[_], addr| {
+        names(&code(&[watched("hotspot", walks)]), addr, &[5, 15, 25, 35, 45, 55, 65]).replace("A.", "")
+    };
+    assert_eq!([0x10, 0x20, 0x30].map(|addr| names_at(&calm, addr)), ["aaaaaaa", "bbbbbbb", "-------"]);
+    let busy = [&calm[..2], &[(&b"- 10\n+ 10 8 4 A.c()V\n"[..], 40, 50), (b"", 60, 60)]].concat();
+    assert_eq!([0x10, 0x20, 0x30].map(|addr| names_at(&busy, addr)), ["?aaa?c?", "??bbbb?", "???????"]);
+    assert_eq!(names_at(&busy, 0x40), "Interpreter".repeat(7));
+}
+
 /// A JIT reuses a few addresses while a watcher polls at random, and is sometimes away.
 #[test]
 fn no_history_gives_a_wrong_name() {

@@ -4,16 +4,14 @@ mod group;
 mod save;
 mod unplaced;
 
-use crate::addr::{Address, FileOffset, ProcessAddr, containing};
+use crate::addr::{FileOffset, ProcessAddr, containing};
 use crate::blob::Blob;
 use crate::elf::Elf;
 use crate::elf::compare::{Load, header_at};
-use crate::elf::symtab::Symtab;
 use crate::env::Env;
 use crate::error::Result;
 use crate::history::{Identity, Look, Region};
 use crate::id::{BuildId, Inode};
-use crate::jit::Code;
 use crate::jit::runtime::{Runtime, Situation};
 use crate::locate::{Query, Surroundings};
 use crate::log;
@@ -32,7 +30,6 @@ pub(crate) use group::{Observer, selected, warn_of_platform};
 use rustc_hash::FxHashMap;
 pub(crate) use save::{save, save_quiet};
 use std::cell::{LazyCell, RefCell};
-use std::rc::Rc;
 use std::sync::Arc;
 
 type Outcome = std::result::Result<Placement, Miss>;
@@ -69,11 +66,8 @@ impl Observation {
 
     /// Whether it has code that only a JIT's log could name.
     pub fn may_have_jit(&self) -> bool {
-        !self.markers.is_empty() || self.regions.iter().any(|region| region.outcome.is_err())
-    }
-
-    pub fn set_jit(&mut self, code: Option<Rc<Code>>) {
-        self.jit = code.map(|code| code.table()).filter(|table| !table.entries().is_empty()).map(Binary::of_names);
+        !self.markers.is_empty()
+            || self.regions.iter().any(|region| region.outcome.is_err() || region.mapping.name.ends_with(b"/libjvm.so"))
     }
 
     /// What names a region: its binary, or else the JIT's names if any are in it.
@@ -99,15 +93,14 @@ impl Observation {
             .advice()
     }
 
-    /// The address of a variable that a 64-bit library exports.
-    pub fn variable(&self, library: &str, name: &str) -> Option<ProcessAddr> {
+    /// The 64-bit library whose own name starts so, as it is loaded.
+    pub fn library(&self, name: &str) -> Option<Load> {
         self.regions.iter().find_map(|Region { mapping, outcome }| {
             let placed = outcome.as_ref().ok()?;
             let elf = placed
                 .elf()
-                .filter(|elf| elf.wide && elf.soname().is_some_and(|own| own.starts_with(library.as_bytes())))?;
-            let linked = Symtab::read(elf, elf.section_of_kind(object::elf::SHT_DYNSYM)?).ok()?.address_of(name)?;
-            Some(ProcessAddr(linked.0).plus(Load::of_code(elf, placed.offset, mapping.span)?.bias))
+                .filter(|elf| elf.wide && elf.soname().is_some_and(|own| own.starts_with(name.as_bytes())))?;
+            Load::of_code(elf, placed.offset, mapping.span)
         })
     }
 

@@ -120,7 +120,7 @@ fn table(rows: &[Row], out: &mut String) {
 pub(crate) fn process(env: &Env, selector: &Selector, json: bool) -> Result<Outcome> {
     let mut all = observe::selected(env, selector)?;
     let followers = Followers::of(&all);
-    all.iter_mut().for_each(|seen| seen.set_jit(followers.code(seen, &[])));
+    all.iter_mut().for_each(|seen| seen.jit = followers.names(seen, &[], env.demangle));
     let all: Vec<_> = all.iter().map(|seen| describe(env, seen)).collect();
     let outcome =
         Outcome::complete_if(all.iter().flat_map(|process| &process.binaries).all(|row| row.reason.is_none()));

@@ -16,6 +16,7 @@ use crate::placement::{Placement, distinct};
 use crate::process::select::Selector;
 use crate::proof::Proof;
 use crate::reason::Reason;
+use crate::recording::timeline::LATEST;
 use crate::stock_perf::map::{MapContent, MapState};
 use crate::store::perf_map::{self, Access};
 use crate::symbols::DebugFiles;
@@ -61,7 +62,7 @@ fn merge(all: &[Observation], files: &[PathBuf]) -> Result<BTreeMap<ProcessId, V
     let mut merged = BTreeMap::<_, Vec<_>>::new();
     for path in files {
         let log = merged::given(path)?;
-        let table = Code::new(vec![log.to_log()], &Scope::NOW, None).map(|code| code.table()).unwrap_or_default();
+        let table = Code::new(vec![log.to_log()], &Scope::NOW, None).map(|code| code.table(LATEST)).unwrap_or_default();
         let named = |seen: &Observation| -> usize {
             let spans = seen
                 .regions
@@ -124,7 +125,7 @@ pub(crate) fn run(env: &Env, request: &Request) -> Result<Outcome> {
     let (mut followers, merged) = (Followers::of(&all), merge(&all, &request.merge)?);
     for seen in &mut all {
         let more = merged.get(&seen.identity.leader.unwrap_or(seen.identity.id));
-        seen.set_jit(followers.code(seen, more.map_or(&[], |logs| logs)));
+        seen.jit = followers.names(seen, more.map_or(&[], |logs| logs), env.demangle);
     }
     let placements = distinct(all.iter().flat_map(Observation::placements));
     let new: Vec<_> = placements.iter().filter(|placed| env.is_new(&placed.binary)).collect();

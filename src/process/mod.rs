@@ -187,9 +187,13 @@ impl Process {
             .is_ok_and(|open| open.iter().any(|(link, target)| target.as_path() == path && for_writing(link)))
     }
 
+    pub fn open_memory(&self) -> io::Result<std::fs::File> {
+        procfs::open(&*self.dir, "mem")
+    }
+
     /// A copy of its memory. A page of it may be backed by a filesystem that never answers.
     pub fn memory(&self, span: Span<ProcessAddr>) -> io::Result<Vec<u8>> {
-        let file = procfs::open(&*self.dir, "mem")?;
+        let file = self.open_memory()?;
         deadline::within(limits::ANSWER_TIME, move || {
             let mut bytes = blob::buffer(span.len())?;
             file.read_exact_at(&mut bytes, span.start.0).map(|()| bytes)

@@ -19,6 +19,8 @@ pub(crate) struct Machine {
     pub hostname: String,
     /// Our own pid, then our parent's, and so on.
     pub us: Vec<Pid>,
+    /// How names are to be shown on it.
+    pub demangle: crate::Demangle,
 }
 
 /// Where a history is from.

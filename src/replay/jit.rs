@@ -143,7 +143,12 @@ impl Replay<'_> {
             window.and(self.clocks().of_monotonic(time, look)).map(|moment| moment.bounds())
         };
         let samples = window.filter(|_| has_our_clock).map(|(first, last)| first..last);
-        Code::new(logs, &Scope { life, samples, of_ours: &of_ours, of_monotonic: &of_monotonic }, inherited)
+        let (has_stacks, demangle) = (self.session.facts.events.have_stacks(), self.evidence.machine().demangle);
+        Code::new(
+            logs,
+            &Scope { life, samples, has_stacks, demangle, of_ours: &of_ours, of_monotonic: &of_monotonic },
+            inherited,
+        )
     }
 
     fn merged(&self, pid: Pid) -> Vec<Log> {

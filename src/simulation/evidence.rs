@@ -43,7 +43,11 @@ impl<'a> Simulated<'a> {
             kernel_build_id: None,
             kernel_text: None,
         };
-        Self { world, cache, machine: Machine { boot, hostname: String::new(), us: Vec::new() } }
+        Self {
+            world,
+            cache,
+            machine: Machine { boot, hostname: String::new(), us: Vec::new(), demangle: Default::default() },
+        }
     }
 
     fn candidate(&self, origin: Origin, file: FileNo) -> Candidate {

@@ -25,6 +25,7 @@ struct Schedule {
     poll: Instant,
     search: Instant,
     save: Instant,
+    walk: Option<Instant>,
     /// Set while a sandbox's logs or stubs have changed since they were matched.
     find_guests: Option<Instant>,
     rested: Instant,
@@ -43,7 +44,7 @@ pub(super) struct Jits<'a> {
 fn paced(share: u32, least: Duration, work: impl FnOnce()) -> Instant {
     let start = Instant::now();
     work();
-    Instant::now() + (start.elapsed() * share).clamp(least, least.max(Duration::from_secs(5)))
+    Instant::now() + (start.elapsed() * share).clamp(least, least.max(Duration::from_secs(30)))
 }
 
 impl<'a> Jits<'a> {
@@ -53,7 +54,8 @@ impl<'a> Jits<'a> {
 
     pub fn serve(mut self, news: &Receiver<News>) {
         loop {
-            let next = self.schedules.values().map(|due| due.poll.min(due.search)).min();
+            let next =
+                self.schedules.values().map(|due| due.poll.min(due.search).min(due.walk.unwrap_or(due.search))).min();
             match news.recv_timeout(next.map_or(Duration::MAX, |next| next.saturating_duration_since(Instant::now()))) {
                 Ok(News::Process(seen)) => self.add(&seen),
                 Ok(News::Flush(done)) => {
@@ -70,8 +72,17 @@ impl<'a> Jits<'a> {
     fn add(&mut self, seen: &Observation) {
         let now = Instant::now();
         for owner in self.followers.add(seen).into_iter().filter(|owner| self.followers.0.contains_key(owner)) {
-            let due = Schedule { changed: now, poll: now, search: now, save: now, find_guests: None, rested: now };
+            let due = Schedule {
+                changed: now,
+                poll: now,
+                search: now,
+                save: now,
+                walk: None,
+                find_guests: None,
+                rested: now,
+            };
             let due = self.schedules.entry(owner).or_insert(due);
+            due.walk = due.walk.or(self.followers.0[&owner].has_jvm().then_some(now));
             (due.search, due.find_guests) = (due.search.min(now + SHORTEST_SEARCH), Some(due.rested));
         }
     }
@@ -89,6 +100,11 @@ impl<'a> Jits<'a> {
             let Some(follower) = self.followers.0.get_mut(owner) else { return false };
             // Looking a hundred times in each quiet spell keeps the doubt to a hundredth of a function's life.
             let quiet = now.saturating_duration_since(due.changed) / 100;
+            if due.walk.is_some_and(|walk| walk <= now) {
+                // A twentieth of the time beside a recording, and a 400th at the usual pace of `watch`.
+                let share = if interval <= super::WHILE_RECORDING { 20 } else { 400 };
+                due.walk = Some(paced(share, interval / 10, || follower.walk()));
+            }
             let mut changed = false;
             if due.search <= now {
                 let is_alive = follower.owner.is_alive();

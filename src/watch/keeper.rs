@@ -99,7 +99,7 @@ impl<'a> Keeper<'a> {
             }
         }
         if let Some(access) = self.upkeep.maps.filter(|_| write_map && seen.runs_code()) {
-            let state = MapContent::of(&crate::follow::with_jit(seen.clone())).publish(
+            let state = MapContent::of(&crate::follow::with_jit(self.env, seen.clone())).publish(
                 self.env,
                 &perf_map::path(id.pid),
                 Some(&seen.process),

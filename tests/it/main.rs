@@ -8,6 +8,7 @@ mod gvisor;
 mod hidden;
 mod identity;
 mod jit;
+mod jvm;
 mod manual;
 mod map;
 mod profiler;

@@ -3,6 +3,7 @@
 mod addresses;
 mod dwarf;
 mod go;
+mod jvm;
 mod mutations;
 mod recordings;
 mod symbols;

@@ -54,6 +54,8 @@ fn seeds(parser: &str) -> Vec<Vec<u8>> {
             dump(&[lines(0x1000, 7), load(1, 0x1000, "first", 1), moved(2, 0x2000, 1), load(3, 0x1004, "second", 2)])
         }
         "jit-notes" => b"{\"stale\":9,\"guests\":[2]}\n{\"clocks\":[5,1,null]}\n[9,null,1]\n[21,7,9]\n".into(),
+        "jvm-memory" => super::jvm::image(),
+        "jvm-log" => b"+ 10 8 1 a/B.c([ILd;)V\n+ 20 8 0 Interpreter\n- 10\n+ 14 10 2 a/B.d()[J\n".into(),
         "kallsyms" => b"ffff8100 T _text\nffff8200 T _etext\nffffc000 t f\t[ext4]\n".into(),
         "demangle" => return vec![b"_ZN1a1fIiEEvRKT_PFS1_iE.cold".into(), b"_RINvNtC3std3mem8align_ofjE".into()],
         other => panic!("no seed for {other}"),

@@ -76,7 +76,7 @@ pub(super) fn run(env: &Env, mut arguments: Arguments) -> Result<Outcome> {
     let mut all: Vec<_> = processes
         .iter()
         .flat_map(|process| observer.observe(env, process).unwrap_or_default())
-        .map(crate::follow::with_jit)
+        .map(|seen| crate::follow::with_jit(env, seen))
         .collect();
     let is_hidden = |region: &crate::history::Region| region.outcome.is_ok() && !unaided::sees_live(region, false);
     if !all.is_empty() && !PrivateMounts::is_allowed() && !all.iter().flat_map(|seen| &seen.regions).any(is_hidden) {

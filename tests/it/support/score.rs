@@ -52,8 +52,8 @@ fn is_jit(library: &str) -> bool {
 }
 
 impl Lab {
-    /// Stock perf's address, function and library for each sample, after its other `fields`.
-    fn rows(&self, options: &str) -> Vec<(String, u64, String, String)> {
+    /// Stock perf's comm, address, function and library for each sample.
+    pub fn rows(&self, options: &str) -> Vec<(String, u64, String, String)> {
         let script = self.sh(&format!("$PERF script -G -F comm,ip,sym,dso {options}")).stdout;
         let row = |line: &str| {
             let (comm, rest) = line.split_at(16);
