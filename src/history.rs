@@ -1,7 +1,7 @@
 //! What looks at a process have shown.
 
 use crate::addr::ProcessAddr;
-use crate::id::{Pid, ProcessId};
+use crate::id::{Container, Pid, ProcessId};
 use crate::mapping::Mapping;
 use crate::placement::Placement;
 use crate::reason::Miss;
@@ -21,6 +21,10 @@ pub(crate) struct Identity {
     pub nested_pids: Vec<Pid>,
     pub comm: Name,
     pub container: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub container_name: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pod: Option<String>,
     /// For a gVisor stub, its sentry.
     pub sentry: Option<ProcessId>,
     /// For a systrap worker, the stub whose memory it shares and whose history has the regions.
@@ -37,6 +41,12 @@ pub(crate) struct Identity {
     /// For a stub with JIT code, the start of a command that runs in its sandbox.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub guest_command: Option<String>,
+}
+
+impl Identity {
+    pub fn container(&self) -> Option<Container> {
+        Some(Container { id: self.container.clone()?, name: self.container_name.clone(), pod: self.pod.clone() })
+    }
 }
 
 /// One look at a process.

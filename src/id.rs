@@ -168,6 +168,50 @@ impl From<&std::fs::Metadata> for Stamp {
     }
 }
 
+/// A container, and what people call it.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub(crate) struct Container {
+    pub id: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub name: Option<String>,
+    /// `NAMESPACE/NAME`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pod: Option<String>,
+}
+
+impl Container {
+    /// The same, safe to show whoever wrote it.
+    pub fn printable(self) -> Self {
+        let shown = |text: String| crate::text::printable(text.as_bytes()).into_owned();
+        Self { id: shown(self.id), name: self.name.map(shown), pod: self.pod.map(shown) }
+    }
+
+    pub fn has_name(&self, wanted: &str) -> bool {
+        self.id == wanted || self.name.as_ref().is_some_and(|name| name.eq_ignore_ascii_case(wanted))
+    }
+
+    /// How well `[NAMESPACE/]NAME` fits its pod: `Some(true)` if whole, and `Some(false)` if it is the name's start.
+    pub fn fits_pod(&self, wanted: &str) -> Option<bool> {
+        let pod = self.pod.as_deref()?;
+        let own = if wanted.contains('/') { pod } else { pod.split_once('/')?.1 };
+        own.starts_with(wanted).then_some(own == wanted)
+    }
+
+    pub fn short_id(&self) -> String {
+        self.id.chars().take(12).collect()
+    }
+}
+
+impl fmt::Display for Container {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.name {
+            Some(name) => write!(f, "{name} ({})", self.short_id())?,
+            None => f.write_str(&self.id)?,
+        }
+        self.pod.iter().try_for_each(|pod| write!(f, " in pod {pod}"))
+    }
+}
+
 /// A process within one boot. The start time tells apart the owners of a reused pid.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub(crate) struct ProcessId {

@@ -38,6 +38,8 @@ pub(crate) const TEXT_FILE: u64 = 1 << 30;
 pub(crate) const RECORD_EXPANSION: u64 = 64;
 /// Frames in one unwound stack.
 pub(crate) const FRAMES: usize = 1024;
+/// Pages of a sandbox's memory or filestore that are looked at for a binary that a guest wrote.
+pub(crate) const POOL_PAGES: usize = 1 << 16;
 /// Folder entries looked at in one search.
 pub(crate) const SEARCH_ENTRIES: usize = 500_000;
 /// Folder depth of a search.

@@ -3,7 +3,7 @@
 use crate::addr::{Address, ElfAddr, FileOffset, ProcessAddr, Span};
 use crate::demangle::Demangle;
 use crate::elf::Elf;
-use crate::id::FileTimes;
+use crate::id::{Container, FileTimes};
 use crate::mapping::{Backing, JIT};
 use crate::proof::Proof;
 use crate::reason::Reason;
@@ -31,17 +31,40 @@ pub(crate) struct Placement<B = Arc<Binary>> {
     /// The mapped inode's times, if the binary is that inode and no copy.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub times: Option<FileTimes>,
+    /// For a gVisor guest's program, the guest's container. A stub serves many in turn.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub container: Option<Box<Container>>,
 }
 
 impl<B> Placement<B> {
     pub fn new(binary: B, offset: FileOffset, name: Name, found_in: impl Into<String>, proof: Proof) -> Self {
-        Self { binary, offset, name, found_in: found_in.into(), proof, in_root: false, generation: 0, times: None }
+        Self {
+            binary,
+            offset,
+            name,
+            found_in: found_in.into(),
+            proof,
+            in_root: false,
+            generation: 0,
+            times: None,
+            container: None,
+        }
     }
 
     pub fn with_binary<C>(&self, binary: C) -> Placement<C> {
         let Self { offset, proof, in_root, generation, times, .. } = *self;
         let (name, found_in) = (self.name.clone(), self.found_in.clone());
-        Placement { binary, offset, name, found_in, proof, in_root, generation, times }
+        Placement {
+            binary,
+            offset,
+            name,
+            found_in,
+            proof,
+            in_root,
+            generation,
+            times,
+            container: self.container.clone(),
+        }
     }
 }
 

@@ -50,6 +50,10 @@ pub enum Reason {
     Assembly,
 }
 
+/// The likely cause of an empty recording.
+pub(crate) const NO_SAMPLES: &str = "what was recorded was idle, or ended at once. A container's first process is often \
+                                     only a shell, so select it with --container, or give the pid that does the work";
+
 /// What the user has done already, and so must not be advised to do.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Taken {

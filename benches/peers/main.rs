@@ -1,6 +1,7 @@
-//! Us and each peer in turn, as whole processes: `cargo bench [-- maps|recordings|record|growth|watch]`.
+//! Us and each peer in turn, as whole processes: `cargo bench [-- maps|recordings|record|growth|watch|jits]`.
 //! docs/performance.md has the current figures.
 
+mod jits;
 mod measure;
 #[allow(dead_code, unused_imports)]
 #[path = "../../tests/it/support/mod.rs"]
@@ -221,8 +222,14 @@ fn main() {
     }
     let Some(lab) = Lab::new(&["root", "perf", "eu-nm", "llvm-nm", "ld.lld", "node", "/usr/bin/time"]) else { return };
     lab.sh("cc $F/hold.c -o hold; cc -O0 -fno-omit-frame-pointer $F/stacks.c -o stacks");
-    let sections: [Section; 5] =
-        [("maps", maps), ("recordings", recordings), ("record", record), ("growth", growth), ("watch", watch)];
+    let sections: [Section; 6] = [
+        ("maps", maps),
+        ("recordings", recordings),
+        ("record", record),
+        ("growth", growth),
+        ("watch", watch),
+        ("jits", jits::run),
+    ];
     for (_, run) in
         sections.iter().filter(|(name, _)| wanted.len() == 1 || wanted.iter().any(|argument| argument == name))
     {

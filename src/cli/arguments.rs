@@ -46,9 +46,12 @@ pub(super) struct Select {
     /// The processes in a cgroup and below it
     #[arg(short = 'G', long, value_name = "PATH")]
     pub cgroup: Vec<PathBuf>,
-    /// The processes of a container; the start of its ID is enough
-    #[arg(long, value_name = "ID", value_parser = values::container)]
+    /// The processes of a container, by its name or the start of its ID
+    #[arg(long, value_name = "NAME", value_parser = values::container)]
     pub container: Vec<String>,
+    /// The containers of a Kubernetes pod, or with --container those of them
+    #[arg(long, value_name = "[NAMESPACE/]NAME", value_parser = values::pod)]
+    pub pod: Vec<String>,
     /// Another folder of runtime state to look for containers in (the runtime's --root)
     #[arg(long, value_name = "DIR")]
     pub runtime_root: Vec<PathBuf>,
@@ -78,7 +81,7 @@ pub(super) struct Map {
     #[arg(short, long, value_name = "FILE")]
     pub output: Option<PathBuf>,
     /// Map the one --binary, with no process, at this load bias (hexadecimal)
-    #[arg(long, value_name = "ADDR", value_parser = values::address, conflicts_with_all = ["pid", "cgroup", "container", "name", "all", "merge"])]
+    #[arg(long, value_name = "ADDR", value_parser = values::address, conflicts_with_all = ["pid", "cgroup", "container", "pod", "name", "all", "merge"])]
     pub base: Option<u64>,
     /// Fold in a perf map or a jitdump that was written inside the sandbox
     #[arg(long, value_name = "FILE")]
@@ -173,7 +176,7 @@ pub(super) enum Command {
         #[command(flatten)]
         select: Select,
         /// A recording or a pack
-        #[arg(short, long, value_name = "FILE", conflicts_with_all = ["pid", "cgroup", "container", "name", "all"])]
+        #[arg(short, long, value_name = "FILE", conflicts_with_all = ["pid", "cgroup", "container", "pod", "name", "all"])]
         input: Option<PathBuf>,
     },
     /// Rewrite a recording so that stock perf finds the names
@@ -203,9 +206,13 @@ pub(super) enum Command {
     ///
     /// record keeps snapshots while perf runs, and then injects. top shows live names. report,
     /// script and annotate read a fixed copy of the recording. The perf is $PERF, or the one on
-    /// PATH. Options for perfmap-gen go before perf's command.
-    #[command(after_help = "Example:\n  perfmap-gen perf record -g -p 9512 -- sleep 5\n  perfmap-gen perf top -p 9512")]
+    /// PATH. Selectors, and other options for perfmap-gen, go before perf's command.
+    #[command(
+        after_help = "Example:\n  perfmap-gen perf --container web record -g -- sleep 10\n  perfmap-gen perf top -p 9512"
+    )]
     Perf {
+        #[command(flatten)]
+        select: Select,
         /// record, top, report, script or annotate, and its arguments
         #[arg(value_name = "ARGS", required = true, trailing_var_arg = true, allow_hyphen_values = true)]
         arguments: Vec<OsString>,
@@ -373,9 +380,12 @@ pub(super) struct Report {
     /// Only these processes
     #[arg(long, value_delimiter = ',', value_parser = values::pid)]
     pub pid: Vec<Pid>,
-    /// Only this container
-    #[arg(long, value_name = "ID", value_parser = values::container)]
+    /// Only this container, by its name or the start of its ID
+    #[arg(long, value_name = "NAME", value_parser = values::container)]
     pub container: Vec<String>,
+    /// Only this pod
+    #[arg(long, value_name = "[NAMESPACE/]NAME", value_parser = values::pod)]
+    pub pod: Vec<String>,
     /// Only samples in these libraries
     #[arg(short, long, aliases = ["dso", "library"], value_name = "NAMES")]
     pub dsos: Vec<String>,

@@ -11,7 +11,10 @@ use crate::log::{self, Level};
 use crate::ops::record::sampler::{CallGraph, Rate};
 use crate::ops::{self, Outcome};
 use crate::output::Format;
-use crate::process::select::{Cgroup, Selector};
+use crate::process::cgroup::Cgroup;
+use crate::process::procfs::Proc;
+use crate::process::select::Selector;
+use crate::process::wanted::Wanted;
 use crate::store::gc::Policy;
 use crate::store::perf_cache::PerfCache;
 use crate::store::perf_map::Access;
@@ -57,15 +60,20 @@ pub fn main() -> ExitCode {
 
 impl Select {
     fn is_empty(&self) -> bool {
-        self.pid.is_empty() && self.cgroup.is_empty() && self.container.is_empty() && self.name.is_empty() && !self.all
+        self.pid.is_empty()
+            && self.cgroup.is_empty()
+            && self.container.is_empty()
+            && self.pod.is_empty()
+            && self.name.is_empty()
+            && !self.all
     }
 
     fn selector(self) -> Result<Selector> {
-        let cgroups = self.cgroup.iter().map(|path| Cgroup::find(path)).collect::<Result<_>>()?;
+        let cgroups = self.cgroup.iter().map(|path| Cgroup::find(&Proc::open(None)?, path)).collect::<Result<_>>()?;
         Ok(Selector {
             pids: self.pid,
             cgroups,
-            containers: self.container,
+            wanted: Wanted { containers: self.container, pods: self.pod },
             runtime_roots: self.runtime_root,
             names: self.name,
             all: self.all,
@@ -76,7 +84,7 @@ impl Select {
     fn required(self, otherwise: &str) -> Result<Selector> {
         if self.is_empty() {
             return Err(Error::usage("no process is given")
-                .help(format!("give --pid, --cgroup, --container, --name or --all{otherwise}")));
+                .help(format!("give --pid, --cgroup, --container, --pod, --name or --all{otherwise}")));
         }
         self.selector()
     }
@@ -187,7 +195,9 @@ fn run(cli: Cli) -> Result<Outcome> {
         Command::Inject { input, output, mode, .. } => {
             ops::inject::run(&env()?, &input.input, output.as_deref(), mode, json)
         }
-        Command::Perf { mut arguments } => ops::perf::run(&settings, &arguments.remove(0), arguments),
+        Command::Perf { select, mut arguments } => {
+            ops::perf::run(&settings, select.selector()?, &arguments.remove(0), arguments)
+        }
         Command::Pack { input, output, symbols_only, .. } => {
             ops::pack::pack(&env()?, &input.input, &output, symbols_only, json)
         }
@@ -246,7 +256,7 @@ fn run(cli: Cli) -> Result<Outcome> {
                 filter: ops::report::Filter {
                     comms: report.comms,
                     pids: report.pid,
-                    containers: report.container,
+                    wanted: Wanted { containers: report.container, pods: report.pod },
                     libraries: report.dsos,
                     symbols: report.symbols,
                 },

@@ -106,9 +106,16 @@ pub(super) fn owner(text: &str) -> Parsed<(Option<u32>, Option<u32>)> {
 
 pub(super) fn container(text: &str) -> Parsed<String> {
     // As Kubernetes prints it: containerd://3f9a…
-    let id = text.trim().rsplit("://").next().unwrap_or_default();
+    let id = text.trim().rsplit("://").next().unwrap_or_default().trim_start_matches('/');
     let id = if id.bytes().all(|byte| byte.is_ascii_hexdigit()) { id.to_lowercase() } else { id.into() };
-    if id.is_empty() { Err("give a container's ID, or its start".into()) } else { Ok(id) }
+    if id.is_empty() { Err("give a container's name, its ID, or the start of that".into()) } else { Ok(id) }
+}
+
+pub(super) fn pod(text: &str) -> Parsed<String> {
+    // `kubectl get -o name` prints pod/NAME.
+    let pod = text.trim().to_lowercase();
+    let pod = pod.strip_prefix("pod/").unwrap_or(&pod);
+    if pod.split('/').any(str::is_empty) { Err("a pod is NAME or NAMESPACE/NAME".into()) } else { Ok(pod.into()) }
 }
 
 pub(super) fn call_graph(text: &str) -> Parsed<CallGraph> {

@@ -25,7 +25,8 @@ impl Opened {
         let cache = atomic::temp_dir_in(&place).context(|| cannot_write(&place))?;
         let env = Env::new(&Settings { buildid_dir: Some(cache.path().into()), ..settings.clone() })?;
         pack.fill(&env.cache)?;
-        let (recording, session) = Recording::from_files(&input.display().to_string(), pack.parts())?;
+        let (recording, mut session) = Recording::from_files(&input.display().to_string(), pack.parts())?;
+        session.containers = pack.containers;
         Ok((Self { env, recording, _cache: Some(cache) }, session))
     }
 }

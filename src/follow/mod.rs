@@ -142,11 +142,11 @@ impl Follower {
     /// Looks for new files and for what is still in a buffer, and polls. Says whether anything had changed.
     pub fn search(&mut self) -> bool {
         self.open_new();
-        let changed = self.poll();
+        let (mut changed, now) = (self.poll(), clock::now());
         for tail in self.tails.iter_mut().filter(|tail| Kind::of(&tail.kept.log.name) == Kind::Dump) {
             let unwritten =
                 self.streams.and_then(|streams| stdio::unwritten(&self.owner, streams, &tail.kept.log.name));
-            unwritten.into_iter().for_each(|bytes| tail.expect(bytes));
+            changed |= unwritten.is_some_and(|bytes| tail.expect(bytes, now));
         }
         changed
     }
@@ -167,8 +167,10 @@ impl Follower {
 
     /// Brings the logs up to now.
     pub fn catch_up(&mut self) {
+        let is_alive = self.owner.is_alive();
         self.search();
         self.find_guests();
+        self.tails.iter_mut().filter(|_| !is_alive).for_each(|tail| tail.close(self.clocks));
         self.tails.iter_mut().for_each(|tail| tail.confirm(self.clocks));
         self.walk();
         self.jvm.iter_mut().for_each(|jvm| jvm.confirm(&self.owner, self.clocks));

@@ -36,7 +36,10 @@ impl Places {
     }
 
     pub fn find_folders(&mut self) {
-        let writers = self.sandbox.as_ref().map_or_else(|| vec![self.owner.clone()], Sandbox::gofers);
+        let writers = self.sandbox.as_ref().map_or_else(
+            || vec![self.owner.clone()],
+            |sandbox| sandbox.gofers().into_iter().map(|(gofer, _)| gofer).collect(),
+        );
         let folders: Vec<_> =
             writers.iter().filter_map(|writer| writer.root().ok()?.enter(perf_map::FOLDER.as_ref()).ok()).collect();
         if !folders.is_empty() {

@@ -32,6 +32,8 @@ pub(super) struct Tail {
     pub polled: Option<i64>,
     /// When the last poll began that found no change.
     pub unchanged: Option<i64>,
+    /// When the writer's buffer was last read.
+    peeked: Option<i64>,
     /// How many of its bytes the log has.
     taken: u64,
 }
@@ -48,7 +50,7 @@ impl Tail {
         let seen = left.and_then(|stamp| Some((stamp, probes(&file, stamp.size)?)));
         let facts = Facts { stale: left.map_or(0, |stamp| stamp.size), skew, ..Facts::default() };
         let kept = Kept { log: Growing { name, facts, ..Growing::default() }, ..Kept::default() };
-        Self { file, kept, seen, polled: None, unchanged: None, taken: 0 }
+        Self { file, kept, seen, polled: None, unchanged: None, peeked: None, taken: 0 }
     }
 
     pub fn has_bytes(&self) -> bool {
@@ -122,21 +124,35 @@ impl Tail {
 
     /// Notes that the file had no more than this at the last poll, which dates all that comes later.
     pub fn confirm(&mut self, clocks: Look) {
-        if let Some(polled) = self.polled.filter(|_| self.has_bytes()) {
+        if let Some(polled) = self.polled.filter(|_| (1..=limits::TEXT_FILE).contains(&self.taken)) {
             self.kept.log.arrivals.push(Arrival { end: self.taken, after: Some(polled), by: polled, clocks });
             self.kept.is_unsaved = true;
         }
     }
 
-    /// Takes `bytes` for what will be written next, unless the file has changed since the last poll.
-    pub fn expect(&mut self, bytes: Vec<u8>) {
-        let Some(file) = self.current().filter(|file| file.len() == self.taken) else { return };
+    /// Takes `bytes` for what was still to be written at the time `read`, unless the file has changed since
+    /// the last poll. Says whether they are new.
+    pub fn expect(&mut self, bytes: Vec<u8>, read: i64) -> bool {
+        let Some(file) = self.current().filter(|file| file.len() == self.taken) else { return false };
         // A buffer is written out first, and only then emptied.
         let len = bytes.len() as u64;
         let is_written =
             file.len().checked_sub(len).is_some_and(|at| file.read(at, len).is_ok_and(|last| last == bytes));
-        if !is_written && bytes != self.kept.log.buffered {
+        let is_new = !is_written && bytes != self.kept.log.buffered;
+        if is_new {
             (self.kept.log.buffered, self.kept.is_unsaved) = (bytes, true);
+        }
+        self.peeked = Some(read);
+        is_new
+    }
+
+    /// Notes that the writer has gone. If it was killed, what it put in its buffer since we read that is lost.
+    pub fn close(&mut self, clocks: Look) {
+        let (peeked, log) = (self.peeked.take(), &mut self.kept.log);
+        if peeked.is_some() && (!log.buffered.is_empty() || self.taken.is_multiple_of(crate::addr::PAGE)) {
+            let end = self.taken + log.buffered.len() as u64 + 1;
+            log.arrivals.push(Arrival { end, after: peeked, by: clock::now(), clocks });
+            (self.kept.is_unsaved, self.taken) = (true, u64::MAX);
         }
     }
 }

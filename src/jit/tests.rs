@@ -114,7 +114,7 @@ fn a_method_is_named_only_while_walks_vouch_for_it_once_any_has_gone() {
     };
     assert_eq!([0x10, 0x20, 0x30].map(|addr| names_at(&calm, addr)), ["aaaaaaa", "bbbbbbb", "-------"]);
     let busy = [&calm[..2], &[(&b"- 10\n+ 10 8 4 A.c()V\n"[..], 40, 50), (b"", 60, 60)]].concat();
-    assert_eq!([0x10, 0x20, 0x30].map(|addr| names_at(&busy, addr)), ["?aaa?c?", "??bbbb?", "???????"]);
+    assert_eq!([0x10, 0x20, 0x30].map(|addr| names_at(&busy, addr)), ["?aaa?c?", "???bbb?", "???????"]);
     assert_eq!(names_at(&busy, 0x40), "Interpreter".repeat(7));
 }
 

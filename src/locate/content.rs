@@ -93,18 +93,26 @@ impl Locator {
             return Ok(found);
         }
         let mut tried = Vec::new();
-        if let Some((offer, bias)) = pick(&mut embedded::offers(unplaced))? {
-            match embedded::recover(offer) {
-                Ok(offer) => return Ok((offer, bias)),
-                Err(attempt) => tried.push(attempt),
-            }
+        let mut recovered = |offers: &mut dyn Iterator<Item = Offer>| {
+            let picked = pick(offers)?.map(|(offer, bias)| embedded::recover(offer).map(|offer| (offer, bias)));
+            Ok::<_, Miss>(picked.and_then(|picked| picked.map_err(|attempt| tried.push(attempt)).ok()))
+        };
+        if let Some(found) = recovered(&mut embedded::offers(unplaced))? {
+            return Ok(found);
         }
         let key = Digest::of(
             &[&page[..], &around.sandbox.as_ref().map_or(0, |sandbox| sandbox.sentry.id.pid).to_le_bytes()].concat(),
         );
         let lately = |searched: &Instant| searched.elapsed() < Duration::from_secs(300);
         if !crate::sync::lock(&self.probes.hopeless).get(&key).is_some_and(lately) {
-            if let Some(found) = pick(&mut self.offers_in_folders(around))? {
+            if let Some(found) = recovered(&mut around.sandbox.iter().flat_map(|_| embedded::stored(around)).cloned())?
+            {
+                return Ok(found);
+            } else if let Some(found) = pick(&mut self.offers_in_folders(around))? {
+                return Ok(found);
+            } else if let Some(found) =
+                recovered(&mut around.sandbox.iter().filter_map(|_| super::scattered::offer(unplaced)))?
+            {
                 return Ok(found);
             }
             let mut hopeless = crate::sync::lock(&self.probes.hopeless);

@@ -1,5 +1,6 @@
 //! Binaries that lie inside a larger file: gVisor's memory or filestore, or a filesystem image.
 
+use super::Surroundings;
 use super::unplaced::{Offer, UnplacedPage};
 use crate::addr::PAGE;
 use crate::blob::Blob;
@@ -13,9 +14,6 @@ use crate::sys::fs;
 use crate::text::Name;
 use object::elf::{SHT_DYNSYM, SHT_SYMTAB};
 
-/// Pages of the filestore that are looked at for a program too small to be mapped from it.
-const FILESTORE_PAGES: usize = 1 << 16;
-
 fn offer(container: &Blob, name: &Name, offset: u64) -> Option<Offer> {
     let mut magic = [0; 4];
     container.read_into(offset, &mut magic).ok().filter(|()| magic == *MAGIC)?;
@@ -25,7 +23,7 @@ fn offer(container: &Blob, name: &Name, offset: u64) -> Option<Offer> {
     Some(offer)
 }
 
-/// The ELF headers near the page in its own file, and those in the sandbox's filestores.
+/// The ELF headers near the page in its own file.
 pub(super) fn offers<'a>(page: &'a UnplacedPage<'a>) -> impl Iterator<Item = Offer> + 'a {
     let UnplacedPage { process, around, mappings, mapping, .. } = *page;
     let index = mappings.partition_point(|other| other.span.end <= mapping.span.start);
@@ -46,25 +44,47 @@ pub(super) fn offers<'a>(page: &'a UnplacedPage<'a>) -> impl Iterator<Item = Off
         let closest = before.find_map(|offset| offer(&container, &mapping.name, offset));
         closest.into_iter().chain(below.filter_map(move |offset| offer(&container, &mapping.name, offset)))
     });
-    let is_filestore = |path: &Name| Backing::of(path) == Backing::Pool && !path.starts_with(b"/memfd:");
-    let filestores = around.descriptors().iter().filter(move |open| is_filestore(&open.path));
-    let stored = filestores.filter_map(|open| Some((open.open().ok()?, &open.path))).flat_map(|(store, name)| {
-        let ranges = store.file().into_iter().flat_map(fs::data_ranges);
-        let pages = ranges.flat_map(|range| range.step_by(PAGE as usize)).take(FILESTORE_PAGES);
-        pages.filter_map(|offset| offer(&store, name, offset)).take(256).collect::<Vec<_>>()
-    });
-    // Loading a program leaves copies of single pages behind; only a whole file is worth a choice.
-    nearby.chain(stored).filter(|offer| offer.elf.whole && offer.elf.section(".text").is_some())
+    nearby.filter(is_whole)
+}
+
+/// Loading a program leaves copies of single pages behind; only a whole file is worth a choice.
+fn is_whole(offer: &Offer) -> bool {
+    offer.elf.whole && offer.elf.section(".text").is_some()
+}
+
+/// The sandbox's filestores and then its memory, each with the offsets of its first pages that hold data.
+pub(super) fn pools(around: &Surroundings) -> impl Iterator<Item = (Blob, &Name, Vec<u64>)> {
+    let mut pools: Vec<_> =
+        around.descriptors().iter().filter(|open| Backing::of(&open.path) == Backing::Pool).collect();
+    pools.sort_by_key(|open| open.path.starts_with(b"/memfd:"));
+    pools.into_iter().filter_map(|open| {
+        let pool = open.open().ok()?;
+        let pages = fs::data_ranges(pool.file()?)
+            .flat_map(|range| range.step_by(PAGE as usize))
+            .take(limits::POOL_PAGES)
+            .collect();
+        Some((pool, &open.path, pages))
+    })
+}
+
+/// The ELF files that start anywhere in those. A small program is never mapped from there.
+pub(super) fn stored(around: &Surroundings) -> &[Offer] {
+    let in_pool = |(pool, name, pages): (Blob, &Name, Vec<u64>)| -> Vec<_> {
+        pages.into_iter().filter_map(|offset| offer(&pool, name, offset)).take(1024).filter(is_whole).collect()
+    };
+    around.stored.get_or_init(|| pools(around).flat_map(in_pool).collect())
+}
+
+/// Whether its symbol tables are real ones, and not other data that lies where they should be.
+pub(super) fn is_sound(elf: &Elf) -> bool {
+    let mut tables = [SHT_SYMTAB, SHT_DYNSYM].into_iter().filter_map(|kind| elf.section_of_kind(kind));
+    elf.whole && tables.all(|table| Symtab::read(elf, table).is_ok_and(|table| table.is_sound()))
 }
 
 /// Copies the binary out, if all of it is there in one piece.
 pub(super) fn recover(offer: Offer) -> Result<Offer, Attempt> {
     let copy = offer.elf.blob.read(0, offer.elf.blob.len()).and_then(|bytes| Elf::parse(Blob::from_bytes(bytes)));
-    let sound = |elf: &Elf| {
-        let mut tables = [SHT_SYMTAB, SHT_DYNSYM].into_iter().filter_map(|kind| elf.section_of_kind(kind));
-        elf.whole && tables.all(|table| Symtab::read(elf, table).is_ok_and(|table| table.is_sound()))
-    };
-    let Some(elf) = copy.ok().filter(sound) else {
+    let Some(elf) = copy.ok().filter(is_sound) else {
         let result =
             format!("a binary with {} starts there, but its symbol table lies elsewhere", offer.elf.identity());
         return Err(Attempt { place: offer.place, result });

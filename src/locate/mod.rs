@@ -8,6 +8,7 @@ mod folder;
 pub(crate) mod merged;
 mod named;
 mod places;
+mod scattered;
 mod surroundings;
 mod unplaced;
 

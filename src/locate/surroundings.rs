@@ -24,15 +24,14 @@ pub(crate) struct Surroundings {
     pub(super) view: Option<(Name, Name)>,
     root: OnceLock<io::Result<Root>>,
     gofers: OnceLock<Vec<(Process, Root)>>,
+    /// Where ELF files start in the sandbox's memory and filestores.
+    pub(super) stored: OnceLock<Vec<super::unplaced::Offer>>,
     descriptors: OnceLock<Vec<Descriptor>>,
 }
 
 impl Surroundings {
     pub fn of(process: &Process) -> Self {
-        static OURS: OnceLock<Option<(Name, Name)>> = OnceLock::new();
-        let ours =
-            OURS.get_or_init(|| Some((Name::of_path(&std::fs::read_link("/proc/self/ns/mnt").ok()?), Name::new("/"))));
-        let view = process.view().filter(|view| Some(view) != ours.as_ref());
+        let view = process.view().filter(|view| Some(view) != Process::our_view());
         Self { process: Some(process.clone()), sandbox: Sandbox::of_stub(process), view, ..Self::default() }
     }
 
@@ -58,7 +57,7 @@ impl Surroundings {
     pub(super) fn gofers(&self) -> &[(Process, Root)] {
         self.gofers.get_or_init(|| {
             let gofers = self.sandbox.iter().flat_map(Sandbox::gofers);
-            gofers.filter_map(|gofer| gofer.root().ok().map(|root| (gofer, root))).collect()
+            gofers.filter_map(|(gofer, _)| gofer.root().ok().map(|root| (gofer, root))).collect()
         })
     }
 

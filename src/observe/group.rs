@@ -43,11 +43,11 @@ fn for_worker(leader: &Observation, worker: &Process) -> Observation {
 
 /// Says so if the process is a sentry whose guests cannot be seen.
 pub(crate) fn warn_of_platform(process: &Process) {
-    if Sandbox::of_sentry(process).is_some_and(|sandbox| sandbox.is_kvm()) {
-        log::warn(
-            "this sandbox uses gVisor's KVM platform, where guest code has no mappings on the host: only the sentry \
+    if let Some(platform) = Sandbox::of_sentry(process).and_then(|sandbox| sandbox.platform_without_stubs()) {
+        log::warn(format!(
+            "this sandbox uses gVisor's {platform} platform, where guest code has no mappings on the host: only the sentry \
              can be named. Use --platform=systrap to profile the guest",
-        );
+        ));
     }
 }
 
@@ -56,7 +56,7 @@ pub(crate) fn selected(env: &Env, selector: &Selector) -> Result<Vec<Observation
     let (mut observer, mut all, mut first_failure) = (Observer::default(), Vec::new(), None);
     let given: Vec<_> =
         selector.pids.iter().map(|&pid| env.proc.process(pid).map(|process| process.id)).collect::<Result<_>>()?;
-    for process in selector.list(&env.proc, false)? {
+    for process in selector.running(&env.proc, false)? {
         warn_of_platform(&process);
         let seen = observer.observe(env, &process);
         match seen

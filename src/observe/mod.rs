@@ -11,7 +11,7 @@ use crate::elf::compare::{Load, header_at};
 use crate::env::Env;
 use crate::error::Result;
 use crate::history::{Identity, Look, Region};
-use crate::id::{BuildId, Inode};
+use crate::id::{BuildId, Container, Inode};
 use crate::jit::runtime::{Runtime, Situation};
 use crate::locate::{Query, Surroundings};
 use crate::log;
@@ -176,11 +176,17 @@ fn look(env: &Env, process: &Process, mappings: &[Mapping]) -> Observation {
     let anchor = mappings.iter().find(|mapping| mapping.executable && mapping.backing() == anchor);
     let perf_offset = if by_content { clock::perf_offset() } else { None };
     let look = Look { time, perf_offset, anchor: anchor.map(|mapping| mapping.span.start), wall, ..Look::default() };
+    let container = match stub_of {
+        Some(sandbox) => Some(looking.label_guest(sandbox, &mut regions)),
+        None => container::of(process),
+    };
     let identity = Identity {
         id: process.id,
         nested_pids: process.nested_pids.clone(),
         comm: process.comm.clone(),
-        container: container::id_of(process).or(sandbox.map(|sandbox| sandbox.container())),
+        container_name: container.as_ref().and_then(|container| container.name.clone()),
+        pod: container.as_ref().and_then(|container| container.pod.clone()),
+        container: container.map(|container| container.id),
         sentry: stub_of.map(|sandbox| sandbox.sentry.id),
         leader: stub_of.and_then(|sandbox| sandbox.leader_of(process)).map(|leader| leader.id),
         foreign: around.is_foreign(),
@@ -213,6 +219,20 @@ pub(crate) fn mention(found: &Found, path: &Name) {
 }
 
 impl Looking<'_> {
+    /// Finds a guest's container by the gofer that serves its files, and notes that with its program.
+    fn label_guest(&self, sandbox: &Sandbox, regions: &mut [Region]) -> Container {
+        let files = self.mappings.iter().filter(|mapping| mapping.backing() == Backing::File).take(8);
+        let mapped = files.filter_map(|mapping| self.process.open_link(Process::mapping_link(mapping.span)).ok());
+        let matched = regions.iter().filter_map(|region| Some(region.outcome.as_ref().ok()?.elf()?.blob.clone()));
+        let container =
+            sandbox.container_with(mapped.chain(matched).filter_map(|file| Some(crate::sys::fs::state(&file)?.mount)));
+        let placements = regions.iter_mut().filter_map(|region| region.outcome.as_mut().ok());
+        placements
+            .filter(|placed| placed.elf().is_some_and(Elf::is_program))
+            .for_each(|placed| placed.container = Some(container.clone().into()));
+        container
+    }
+
     fn file(&self, mapping: &Mapping) -> Outcome {
         let key = (mapping.inode, mapping.name.clone());
         let holds_it = |placed: &&Placement| {

@@ -15,6 +15,7 @@ use crate::recording::Usage;
 use crate::store::perf_map;
 use crate::text::{count, printable};
 use serde::Serialize;
+use std::collections::BTreeSet;
 use std::fmt::Write;
 use std::path::Path;
 
@@ -23,6 +24,10 @@ struct Explained {
     pid: Pid,
     comm: String,
     container: Option<String>,
+    container_name: Option<String>,
+    pod: Option<String>,
+    #[serde(skip)]
+    place: String,
     /// `process`, `sentry`, `stub`, `worker` or `idle stub`.
     role: &'static str,
     /// For a stub its sentry, and for a worker its stub.
@@ -47,6 +52,9 @@ fn describe(env: &Env, seen: &Observation) -> Explained {
         pid: identity.id.pid,
         comm: identity.comm.to_string(),
         container: identity.container.clone(),
+        container_name: identity.container_name.clone(),
+        pod: identity.pod.clone(),
+        place: identity.container().map(|container| format!(", in container {container}")).unwrap_or_default(),
         role: match (&sandbox, identity.sentry, identity.leader) {
             (Some(_), ..) => "sentry",
             (_, None, _) => "process",
@@ -55,7 +63,7 @@ fn describe(env: &Env, seen: &Observation) -> Explained {
             _ => "idle stub",
         },
         parent: identity.leader.or(identity.sentry).map(|parent| parent.pid),
-        gofers: sandbox.iter().flat_map(Sandbox::gofers).map(|gofer| gofer.id.pid).collect(),
+        gofers: sandbox.iter().flat_map(Sandbox::gofers).map(|(gofer, _)| gofer.id.pid).collect(),
         program: program.map(|row| if row.reason.is_some() { "an unknown program".into() } else { row.path.clone() }),
         binaries: rows.list,
     }
@@ -130,7 +138,14 @@ pub(crate) fn process(env: &Env, selector: &Selector, json: bool) -> Result<Outc
     let mut out = String::new();
     all.iter().filter(|process| process.role == "sentry").for_each(|sentry| tree(&all, sentry, &mut out));
     for process in all.iter().filter(|process| all.len() == 1 || !matches!(process.role, "worker" | "idle stub")) {
-        _ = writeln!(out, "{} {} ({})", process.role, process.pid, process.program.as_ref().unwrap_or(&process.comm));
+        _ = writeln!(
+            out,
+            "{} {} ({}){}",
+            process.role,
+            process.pid,
+            process.program.as_ref().unwrap_or(&process.comm),
+            process.place
+        );
         table(&process.binaries, &mut out);
     }
     print(&format!("{}\n", out.trim_end())).map(|()| outcome)
@@ -146,8 +161,14 @@ pub(crate) fn recording(settings: &Settings, input: &Path, json: bool) -> Result
     rows.measure(&source.env);
     rows.list.sort_by(|a, b| (b.samples, &a.path).cmp(&(a.samples, &b.path)));
     let outcome = Outcome::complete_if(rows.list.iter().all(|row| row.reason.is_none()));
+    let containers: BTreeSet<_> = usage
+        .images
+        .iter()
+        .flat_map(|&image| replay.containers(image))
+        .filter_map(|(_, container)| container)
+        .collect();
     if json {
-        let value = serde_json::json!({ "samples": replay.session.samples, "kernel_samples": usage.kernel, "binaries": rows.list });
+        let value = serde_json::json!({ "containers": containers, "samples": replay.session.samples, "kernel_samples": usage.kernel, "binaries": rows.list });
         return print_json(&value).map(|()| outcome);
     }
     let mut out = format!(
@@ -156,6 +177,7 @@ pub(crate) fn recording(settings: &Settings, input: &Path, json: bool) -> Result
         count(replay.session.samples, "sample"),
         usage.kernel
     );
+    containers.iter().for_each(|container| _ = writeln!(out, "container {container}"));
     table(&rows.list, &mut out);
     print(&format!("{}\n", out.trim_end())).map(|()| outcome)
 }

@@ -10,6 +10,7 @@ pub(crate) mod perf;
 pub(crate) mod record;
 pub(crate) mod report;
 mod rows;
+mod targets;
 pub(crate) mod watch;
 
 use crate::error::{Context, Result};

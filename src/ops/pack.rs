@@ -8,7 +8,7 @@ use crate::error::{Context, Error, Result};
 use crate::evidence::kernel::{Kernel, KernelFlags};
 use crate::id::BuildId;
 use crate::log;
-use crate::recording::{MAIN_PART, Recording};
+use crate::recording::{Containers, MAIN_PART, Recording};
 use crate::stock_perf::{self, Route};
 use crate::store::pack::{Contents, Pack, RECORDING, member};
 use crate::store::perf_cache::{BINARY, KALLSYMS, PerfCache, SYMBOLS};
@@ -27,7 +27,7 @@ pub(crate) fn pack(env: &Env, input: &Path, output: &Path, symbols_only: bool, j
     let place = if Output::is_stream(output) { std::env::temp_dir() } else { atomic::folder_of(output).into() };
     let scratch = atomic::temp_dir_in(&place).context(|| cannot_write(output))?;
     let (cache, replay) = (PerfCache::new(Some(scratch.path())), crate::evidence::replay(env, session));
-    let stock_perf::Prepared { edits, entries, summary } =
+    let stock_perf::Prepared { edits, entries, images, summary } =
         stock_perf::prepare(env, &recording, &replay, Route::Pack(&cache))?;
     crate::evidence::check_named_files(env, &replay)?;
 
@@ -54,8 +54,15 @@ pub(crate) fn pack(env: &Env, input: &Path, output: &Path, symbols_only: bool, j
         Some(Err(reason)) => log::warn(format!("the pack has no kernel symbols: {reason}")),
         None => {}
     }
+    let mut containers = Containers::new();
+    for image in replay.timeline().image_ids().filter(|image| images.contains(image)) {
+        containers.entry(replay.timeline().image(image).pid).or_default().extend(replay.containers(image));
+    }
+    containers.retain(|_, all| all.iter().any(|(_, container)| container.is_some()));
     let time = (replay.session.written / crate::sys::clock::SECOND).max(0) as u64;
-    write_output(output, |out| Contents { members, entries, kernel_build_id: kernel.build_id(), time }.write(out))?;
+    write_output(output, |out| {
+        Contents { members, entries, kernel_build_id: kernel.build_id(), containers, time }.write(out)
+    })?;
     if json && !Output::is_stream(output) {
         print_json(&summary)?
     } else {

@@ -5,12 +5,14 @@ use crate::env::Settings;
 use crate::error::{Error, Result};
 use crate::evidence::kernel::{Kernel, KernelFlags};
 use crate::evidence::{self, Opened};
-use crate::id::Pid;
+use crate::id::{Container, Pid};
 use crate::log;
 use crate::mapping::JIT;
 use crate::output::{Format, Key, View};
+use crate::process::wanted::Wanted;
 use crate::profile::build::{self, Depth};
 use crate::profile::{Context, Location, Profile};
+use crate::reason::NO_SAMPLES;
 use crate::sys::atomic::{is_same_file, write_output};
 use crate::text::{percent, printable};
 use std::path::PathBuf;
@@ -20,13 +22,13 @@ use std::path::PathBuf;
 pub(crate) struct Filter {
     pub comms: Vec<String>,
     pub pids: Vec<Pid>,
-    pub containers: Vec<String>,
+    pub wanted: Wanted,
     pub libraries: Vec<String>,
     pub symbols: Vec<String>,
 }
 
 impl Filter {
-    fn keeps(&self, context: &Context, leaf: &Location) -> bool {
+    fn keeps(&self, containers: &[&Container], context: &Context, leaf: &Location) -> bool {
         fn passes<T>(list: &[T], test: impl Fn(&T) -> bool) -> bool {
             list.is_empty() || list.iter().any(test)
         }
@@ -37,9 +39,9 @@ impl Filter {
             leaf.library == JIT
                 && [&JIT[1..], JIT].iter().any(|name| is(wanted, &format!("{name} tid {}", context.pid)))
         };
-        passes(&self.comms, |comm| is(comm, &context.comm))
+        passes(&self.comms, |comm| is(comm, &context.comm) || (context.is_guest && is(comm, "exe")))
             && passes(&self.pids, |pid| *pid == context.pid)
-            && passes(&self.containers, |prefix| context.container.as_ref().is_some_and(|id| id.starts_with(prefix)))
+            && (self.wanted.is_empty() || context.container.as_ref().is_some_and(|own| containers.contains(&own)))
             && passes(&self.libraries, |library| {
                 is(library, leaf.library_name()) || is(library, &leaf.library) || is_jit(library)
             })
@@ -98,7 +100,13 @@ pub(crate) fn run(settings: &Settings, request: Request) -> Result<Outcome> {
     let mut profile =
         build::build(&source.recording, &replay, &Kernel::new(&source.env, &replay, &request.kernel)?, depth)?;
     evidence::check_named_files(&source.env, &replay)?;
-    profile.retain(|context, leaf| request.filter.keeps(context, leaf));
+    let all: Vec<_> = profile.contexts.iter().filter_map(|context| context.container.clone()).collect();
+    let containers = request.filter.wanted.among(&all);
+    request.filter.wanted.check_found(&all, "in the recording").unwrap_or_else(|error| log::setback(&error));
+    profile.retain(|context, leaf| request.filter.keeps(&containers, context, leaf));
+    if replay.session.samples == 0 {
+        log::warn(format!("{} has no samples: {NO_SAMPLES}", source.recording.name));
+    }
     let view = View {
         events: events(&profile, request.event.as_deref())?,
         sort,

@@ -63,6 +63,11 @@ pub(crate) fn run(env: &Env, request: Request) -> Result<Outcome> {
         std::fs::read_dir(folder).context(|| format!("cannot open --inject-dir {}", folder.display()))?;
     }
     let (processes, ends_with_them) = (selector.list(&env.proc, true)?, !selector.is_open());
+    selector
+        .missing(&env.proc)
+        .filter(|_| !once)
+        .into_iter()
+        .for_each(|missing| log::setback(&missing.detail("waiting for it")));
     let pruning = upkeep.pruning;
     env.save_kallsyms()?;
     let (errors, gaps) = watch::with_tracker(env, selector.clone(), upkeep, interval, |tracker| {

@@ -23,7 +23,8 @@ fn event(profile: &Profile, view: &View, index: usize) -> Value {
     });
     let stacks = profile.stacks(index).map(|stack| {
         let (context, Weight { period, samples }) = (stack.context, stack.weight);
-        json!({ "comm": context.comm, "pid": context.pid as i32, "container": context.container, "frames": stack.frames, "samples": samples, "period": period })
+        let [container, name, pod] = context.container_fields();
+        json!({ "comm": context.comm, "pid": context.pid as i32, "container": container, "container_name": name, "pod": pod, "frames": stack.frames, "samples": samples, "period": period })
     });
     let (rows, unknown, stacks): (Vec<_>, Vec<_>, Vec<_>) = (rows.collect(), unknown.collect(), stacks.collect());
     json!({ "name": total.name, "samples": total.weight.samples, "period": total.weight.period, "rows": rows, "unknown": unknown, "stacks": stacks })

@@ -132,8 +132,14 @@ pub(super) fn write(profile: &Profile, view: &View, out: &mut dyn Write) -> io::
         (pprof.period_type, pprof.period) = (Some(measure), (event.weight.period / event.weight.samples.max(1)) as i64);
         for stack in profile.stacks(index) {
             let (context, pid) = (stack.context, stack.context.pid.to_string());
-            let labels =
-                [("comm", Some(&context.comm)), ("pid", Some(&pid)), ("container", context.container.as_ref())];
+            let [container, name, pod] = context.container_fields();
+            let labels = [
+                ("comm", Some(&context.comm)),
+                ("pid", Some(&pid)),
+                ("container", container),
+                ("container_name", name),
+                ("pod", pod),
+            ];
             pprof.samples.push(Sample {
                 locations: stack.frames.iter().map(|&id| u64::from(id) + 1).collect(),
                 values: vec![stack.weight.samples as i64, stack.weight.period as i64],

@@ -1,6 +1,7 @@
 //! Stacks, added up into rows.
 
 use super::View;
+use crate::id::Container;
 use crate::profile::{Context, FxIndexSet, Location, Profile, Weight};
 use rustc_hash::FxHashMap;
 
@@ -9,7 +10,11 @@ use rustc_hash::FxHashMap;
 pub(crate) enum Key {
     Comm,
     Pid,
+    /// Its ID
     Container,
+    #[value(alias = "container_name", alias = "name")]
+    ContainerName,
+    Pod,
     #[value(alias = "library")]
     Dso,
     #[value(alias = "sym")]
@@ -19,18 +24,23 @@ pub(crate) enum Key {
 
 impl Key {
     pub fn heading(self) -> &'static str {
-        ["Command", "Pid", "Container", "Shared Object", "Symbol", "Source:Line"][self as usize]
+        ["Command", "Pid", "Container", "Container Name", "Pod", "Shared Object", "Symbol", "Source:Line"]
+            [self as usize]
     }
 
     pub fn field(self) -> &'static str {
-        ["comm", "pid", "container", "library", "symbol", "srcline"][self as usize]
+        ["comm", "pid", "container", "container_name", "pod", "library", "symbol", "srcline"][self as usize]
     }
 
     fn of_context(self, context: &Context) -> Option<String> {
         match self {
             Self::Comm => Some(context.comm.clone()),
             Self::Pid => Some((context.pid as i32).to_string()),
-            Self::Container => Some(context.container.as_ref().map_or("-".into(), |id| id.chars().take(12).collect())),
+            Self::Container => Some(context.container.as_ref().map_or("-".into(), Container::short_id)),
+            Self::ContainerName => {
+                Some(context.container.as_ref().map_or("-".into(), |own| own.name.clone().unwrap_or(own.short_id())))
+            }
+            Self::Pod => Some(context.container.as_ref().and_then(|own| own.pod.clone()).unwrap_or("-".into())),
             _ => None,
         }
     }

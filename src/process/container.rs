@@ -1,99 +1,94 @@
-//! Containers, as cgroup paths and the runtimes' state files show them. No daemon is asked.
+//! Which container a process is in.
 
-use super::Process;
-use crate::id::Pid;
-use crate::sys::fs::Root;
-use serde_json::Value;
-use std::path::{Path, PathBuf};
+use super::engines::{self, State};
+use super::gvisor::Sandbox;
+use super::procfs::Proc;
+use super::{Process, cgroup};
+use crate::id::{Container, ProcessId};
+use crate::sync::lock;
+use crate::sys::deadline::time_spent;
+use crate::text::Name;
+use rustc_hash::FxHashMap;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-/// Where runtimes keep a folder or a file for each container. `*` is any one folder.
-const STATE_FOLDERS: [&str; 7] = [
-    "/run/runc",
-    "/run/crun",
-    "/run/runsc",
-    "/run/docker/*/*",
-    "/run/containerd/runc/*",
-    "/run/containerd/runsc/*",
-    "/run/user/*/*",
-];
-
-pub(crate) struct State {
-    pub id: String,
-    /// The container's first process, or its sandbox's sentry.
-    pub pid: Pid,
-    /// That process's start time, where the runtime notes it.
-    pub start: Option<u64>,
-    pub gofer: Option<Pid>,
+/// A container that is listed, and its first process if that runs.
+#[derive(Clone)]
+pub(crate) struct Listed {
+    pub container: Container,
+    pub first: Option<ProcessId>,
+    /// Its mount namespace and root, unless those are its supervisor's too.
+    view: Option<(Name, Name)>,
 }
 
-fn entries(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
-    std::fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path())
+/// The containers as last listed.
+#[derive(Default)]
+pub(crate) struct Index {
+    listed: Arc<[Listed]>,
+    /// `--runtime-root`.
+    folders: Vec<PathBuf>,
+    /// No listing before this, so that it takes a small share of the time.
+    rest_until: Option<Instant>,
+    /// How often each ID or namespace has been looked for in vain.
+    misses: FxHashMap<Name, u32>,
 }
 
-fn json(path: &Path) -> Option<Value> {
-    serde_json::from_slice(&Root::HOST.open(path).ok().filter(|file| file.len() < 16 << 20)?.read_text().ok()?).ok()
+fn listed(proc: &Arc<Proc>, State { container, pid, start, .. }: State) -> Listed {
+    // A state file outlives its container, and its pid may be another process's by now.
+    let is_same =
+        |first: &Process| start.map_or_else(|| Sandbox::of_sentry(first).is_some(), |start| start == first.id.start);
+    let first = (pid != 0).then(|| proc.process(pid).ok()).flatten().filter(is_same);
+    let view = first.as_ref().and_then(|first| {
+        first.view().filter(|view| Some(view) != first.parent().and_then(|parent| parent.view()).as_ref())
+    });
+    Listed { container, first: first.map(|first| first.id), view }
 }
 
-fn pid(value: &Value) -> Option<Pid> {
-    value.as_u64().and_then(|pid| pid.try_into().ok()).filter(|&pid| pid != 0)
+/// Lists the containers anew, unless that was done a moment ago.
+pub(crate) fn list(proc: &Arc<Proc>, folders: &[PathBuf]) -> Arc<[Listed]> {
+    let mut index = lock(&proc.containers);
+    if index.rest_until.is_none_or(|until| until <= Instant::now()) || folders.len() > index.folders.len() {
+        let start = time_spent();
+        index.folders = if folders.is_empty() { index.folders.clone() } else { folders.into() };
+        index.listed = engines::states(proc, &index.folders).into_iter().map(|state| listed(proc, state)).collect();
+        index.rest_until = Some(Instant::now() + (time_spent().saturating_sub(start) * 20).min(Duration::from_secs(5)));
+    }
+    index.listed.clone()
 }
 
-pub(super) fn runsc_states(folder: &Path) -> Vec<State> {
-    let state = |state: Value| {
-        Some(State {
-            id: state["id"].as_str()?.into(),
-            pid: pid(&state["sandbox"]["pid"])?,
-            start: None,
-            gofer: pid(&state["goferPid"]),
-        })
-    };
-    entries(folder)
-        .filter(|path| path.extension().is_some_and(|end| end == "state"))
-        .filter_map(|path| state(json(&path)?))
-        .collect()
+/// The listed container that passes `test`. A new one may not be listed at once, so `key` gets a few tries.
+fn find(proc: &Arc<Proc>, key: Name, test: impl Fn(&Listed) -> bool) -> Option<Container> {
+    let known = lock(&proc.containers).listed.clone();
+    let search = |all: &[Listed]| all.iter().find(|listed| test(listed)).map(|listed| listed.container.clone());
+    let found = search(&known);
+    if found.as_ref().is_some_and(|found| found.name.is_some())
+        || lock(&proc.containers).misses.get(&key).is_some_and(|&misses| misses >= 3)
+    {
+        return found;
+    }
+    let now = list(proc, &[]);
+    let misses = &mut lock(&proc.containers).misses;
+    if misses.len() > 4096 {
+        misses.clear();
+    }
+    *misses.entry(key).or_default() += u32::from(!Arc::ptr_eq(&known, &now));
+    search(&now)
 }
 
-/// runc writes `ID/state.json`, and crun `ID/status`.
-fn oci_state(folder: &Path) -> Option<State> {
-    let (state, keys) = match json(&folder.join("state.json")) {
-        Some(state) => (state, ["init_process_pid", "init_process_start"]),
-        None => (json(&folder.join("status"))?, ["pid", "process-start-time"]),
-    };
-    Some(State {
-        id: folder.file_name()?.to_str()?.into(),
-        pid: pid(&state[keys[0]])?,
-        start: state[keys[1]].as_u64(),
-        gofer: None,
-    })
+/// The container with this ID, with its names if they can be found.
+pub(crate) fn with_id(proc: &Arc<Proc>, id: String) -> Container {
+    find(proc, Name::new(&id), |listed| listed.container.id == id).unwrap_or(Container { id, ..Container::default() })
 }
 
-/// The containers in the usual state folders and in `more`.
-pub(crate) fn states(more: &[PathBuf]) -> Vec<State> {
-    let expand = |pattern: &str| {
-        pattern.split('/').fold(vec![PathBuf::from("/")], |folders, part| match part {
-            "*" => folders.iter().flat_map(|folder| entries(folder)).collect(),
-            _ => folders.iter().map(|folder| folder.join(part)).collect(),
-        })
-    };
-    let folders = STATE_FOLDERS.into_iter().flat_map(expand).chain(more.iter().cloned());
-    folders
-        .flat_map(|folder| entries(&folder).filter_map(|path| oci_state(&path)).chain(runsc_states(&folder)))
-        .collect()
-}
-
-/// The paths of a process's cgroups, one for each hierarchy.
-pub(crate) fn cgroups(process: &Process) -> Vec<String> {
-    let text = process.read("cgroup").unwrap_or_default();
-    String::from_utf8_lossy(&text).lines().filter_map(|line| Some(line.splitn(3, ':').nth(2)?.to_owned())).collect()
-}
-
-/// The ID of the container that a process is in, if its cgroups give it away or it was selected by that.
-pub(crate) fn id_of(process: &Process) -> Option<String> {
-    cgroups(process).iter().find_map(|path| id_in(path)).or_else(|| {
-        let selected = crate::sync::lock(&process.proc.containers);
-        let namespace = selected.first().and_then(|_| process.link("ns/mnt"))?;
-        selected.iter().find(|(own, _)| *own == namespace).map(|(_, id)| id.clone())
-    })
+/// The container that a process is in. For a sentry, that is its sandbox's first one.
+pub(crate) fn of(process: &Process) -> Option<Container> {
+    let sandbox = || Sandbox::of_sentry(process).map(|sandbox| sandbox.container());
+    if let Some(id) = sandbox().or_else(|| cgroup::paths(process).iter().find_map(|path| id_in(path))) {
+        return Some(with_id(&process.proc, id));
+    }
+    let view = process.view().filter(|view| Some(view) != Process::our_view())?;
+    find(&process.proc, view.0.clone(), |listed| listed.view.as_ref() == Some(&view))
 }
 
 /// Docker, containerd, CRI-O and podman all put 64 hex digits in a cgroup's name.

@@ -1,7 +1,9 @@
 //! The host processes that make up a gVisor sandbox. docs/gvisor.md describes them.
 
 use super::Process;
-use super::procfs::Numbering;
+use super::engines::{self, State};
+use super::procfs::{Numbering, numbers};
+use crate::id::Container;
 use crate::sys::clock::{self, SECOND};
 use crate::sys::query;
 use crate::text::{Name, shell_word};
@@ -43,9 +45,13 @@ impl Sandbox {
         format!("runsc{} exec {}", root.unwrap_or_default(), shell_word(self.container()))
     }
 
-    /// On KVM, guest code runs in a virtual machine and has no mappings on the host.
-    pub fn is_kvm(&self) -> bool {
-        flag(&self.arguments, "platform").is_some_and(|platform| *platform == *b"kvm")
+    /// Its platform, if guest code runs in a virtual machine there and so has no mappings on the host.
+    pub fn platform_without_stubs(&self) -> Option<&'static str> {
+        match &*flag(&self.arguments, "platform")? {
+            b"kvm" => Some("KVM"),
+            b"slimvm" => Some("slimvm"),
+            _ => None,
+        }
     }
 
     pub fn stubs(&self) -> Vec<Process> {
@@ -65,20 +71,58 @@ impl Sandbox {
         }
     }
 
-    /// The gofers, one for each container. They do not descend from the sentry.
-    pub fn gofers(&self) -> Vec<Process> {
+    pub fn is_gofer(process: &Process) -> bool {
+        process.arguments().first().is_some_and(|name| **name == *b"runsc-gofer")
+    }
+
+    /// The gofers, one for each container, with that container. They do not descend from the sentry.
+    pub fn gofers(&self) -> Vec<(Process, Container)> {
         let (proc, state) = (&self.sentry.proc, flag(&self.arguments, "root"));
-        let is_gofer = |process: &Process| process.arguments().first().is_some_and(|name| **name == *b"runsc-gofer");
         let folder = state.as_ref().map_or(Path::new("/var/run/runsc"), Name::as_path);
-        let states = super::container::runsc_states(folder).into_iter().filter(|state| state.pid == self.sentry.id.pid);
-        let listed: Vec<_> = states.filter_map(|state| proc.process(state.gofer?).ok()).filter(is_gofer).collect();
-        if !listed.is_empty() {
-            return listed;
+        // The state folder is out of a sidecar's sight, but not of the shim's.
+        for viewer in [None, self.sentry.parent()] {
+            let states = engines::runtime_states(viewer.as_ref(), folder)
+                .into_iter()
+                .filter(|state| state.pid == self.sentry.id.pid);
+            let gofer = |state: State| Some((proc.process(state.gofer?).ok().filter(Self::is_gofer)?, state.container));
+            let listed: Vec<_> = states.filter_map(gofer).collect();
+            if !listed.is_empty() {
+                return listed;
+            }
         }
-        // The state folder is out of a sidecar's sight, but the first gofer has the sentry's bundle.
-        let same = |process: &Process, name| flag(&process.arguments(), name) == flag(&self.arguments, name);
-        let all = proc.slots().into_iter().filter_map(|slot| proc.at(slot).ok());
-        all.filter(|process| is_gofer(process) && same(process, "root") && same(process, "bundle")).collect()
+        // Else the first has the sentry's bundle, and the others have given it files. Engines name a bundle by its container.
+        let mount = |(link, _): (String, Name)| {
+            numbers(&self.sentry.read(&link.replace("fd/", "fdinfo/")).ok()?, "mnt_id:").first().copied()
+        };
+        let held: Vec<_> = self.sentry.descriptors().unwrap_or_default().into_iter().filter_map(mount).collect();
+        let own = |gofer: Process| {
+            let (arguments, is_held) = (gofer.arguments(), |mount: &u64| held.contains(&(*mount as u32)));
+            let bundle = flag(&arguments, "bundle").filter(|_| flag(&arguments, "root") == state)?;
+            let id = match Some(&bundle) == flag(&self.arguments, "bundle").as_ref() {
+                true => self.container(),
+                false => gofer.mounts().iter().any(is_held).then(|| bundle.base().to_string())?,
+            };
+            Some((gofer, Container { id, ..Container::default() }))
+        };
+        proc.slots().into_iter().filter_map(|slot| proc.at(slot).ok()).filter(Self::is_gofer).filter_map(own).collect()
+    }
+
+    /// The container of a guest that has files on these mounts.
+    pub fn container_with(&self, mounts: impl IntoIterator<Item = u64>) -> Container {
+        let gofers = self.gofers();
+        let tables: Vec<_> =
+            gofers.iter().filter(|_| gofers.len() > 1).map(|(gofer, container)| (gofer.mounts(), container)).collect();
+        let mut mounts = mounts.into_iter().take_while(|_| !tables.is_empty());
+        let served = mounts
+            .find_map(|mount| tables.iter().find(|(own, _)| own.contains(&mount)))
+            .map(|(_, container)| *container);
+        let listed =
+            served.or(gofers.iter().map(|(_, container)| container).find(|container| container.id == self.container()));
+        let known = super::container::with_id(
+            &self.sentry.proc,
+            listed.map_or_else(|| self.container(), |listed| listed.id.clone()),
+        );
+        listed.filter(|_| known.name.is_none() && known.pod.is_none()).cloned().unwrap_or(known)
     }
 
     /// Under systrap one stub makes the mappings, and its children run the code in the same memory.
@@ -93,7 +137,7 @@ impl Sandbox {
 }
 
 /// The value of `--name=value` or `--name value`.
-fn flag(arguments: &[Name], name: &str) -> Option<Name> {
+pub(super) fn flag(arguments: &[Name], name: &str) -> Option<Name> {
     arguments.iter().enumerate().find_map(|(index, argument)| {
         match argument.strip_prefix(b"--").or(argument.strip_prefix(b"-"))?.strip_prefix(name.as_bytes())? {
             [] => arguments.get(index + 1).cloned(),

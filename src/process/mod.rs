@@ -1,11 +1,14 @@
 //! Live processes, containers and sandboxes.
 
 pub(crate) mod boot;
+pub(crate) mod cgroup;
 pub(crate) mod container;
+mod engines;
 pub(crate) mod events;
 pub(crate) mod gvisor;
 pub(crate) mod procfs;
 pub(crate) mod select;
+pub(crate) mod wanted;
 
 use crate::addr::{ProcessAddr, Span};
 use crate::blob::{self, Blob};
@@ -169,6 +172,25 @@ impl Process {
         self.link("ns/mnt").zip(self.link("root"))
     }
 
+    /// The same for us.
+    pub fn our_view() -> Option<&'static (Name, Name)> {
+        static OURS: std::sync::OnceLock<Option<(Name, Name)>> = std::sync::OnceLock::new();
+        OURS.get_or_init(|| Some((Name::of_path(&std::fs::read_link("/proc/self/ns/mnt").ok()?), Name::new("/"))))
+            .as_ref()
+    }
+
+    pub fn user(&self) -> Option<u32> {
+        numbers(&self.read("status").ok()?, "Uid:").first().copied()
+    }
+
+    /// The IDs of the mounts in its namespace.
+    pub fn mounts(&self) -> Vec<u64> {
+        let text = self.read("mountinfo").unwrap_or_default();
+        crate::text::lines(&text)
+            .filter_map(|line| str::from_utf8(crate::text::word(line).0).ok()?.parse().ok())
+            .collect()
+    }
+
     /// The link and the target of each descriptor that has a path.
     pub fn descriptors(&self) -> io::Result<Vec<(String, Name)>> {
         let links = numbered(&*self.dir, "fd")?.into_iter().map(|number| format!("fd/{number}"));
@@ -255,7 +277,7 @@ impl Process {
         numbered(&*self.dir, "task").unwrap_or_default().into_iter().filter_map(thread).collect()
     }
 
-    fn children(&self) -> Vec<Slot> {
+    pub fn children(&self) -> Vec<Slot> {
         let tasks = numbered(&*self.dir, "task").unwrap_or_default();
         let lists: Vec<_> = tasks.iter().filter_map(|task| self.read(&format!("task/{task}/children")).ok()).collect();
         if lists.is_empty() && !tasks.is_empty() {

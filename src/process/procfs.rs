@@ -3,7 +3,6 @@
 use super::Process;
 use crate::error::{Context, Error, ErrorKind, Result};
 use crate::id::{Digest, Pid};
-use crate::text::Name;
 use rustix::fs::{Mode, OFlags};
 use std::fs::File;
 use std::io::{self, Read};
@@ -30,8 +29,7 @@ pub(crate) struct Proc {
     dir: OwnedFd,
     pub path: PathBuf,
     pub numbering: Numbering,
-    /// The selected containers, by mount namespace. Their cgroups need not show their IDs.
-    pub(super) containers: Mutex<Vec<(Name, String)>>,
+    pub(super) containers: Mutex<super::container::Index>,
 }
 
 pub(super) fn read(dir: impl AsFd, name: &str) -> io::Result<Vec<u8>> {

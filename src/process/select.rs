@@ -1,151 +1,99 @@
 //! Which processes the user means.
 
+use super::cgroup::Cgroup;
 use super::gvisor::Sandbox;
-use super::procfs::{Proc, Slot, numbers};
+use super::procfs::{Numbering, Proc, Slot};
+use super::wanted::Wanted;
 use super::{Process, container};
 use crate::error::{Error, Result};
-use crate::id::Pid;
+use crate::id::{Container, Pid};
+use crate::log;
 use crate::text::{Name, printable};
 use std::collections::BTreeSet;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
-
-const CGROUP_MOUNT: &str = "/sys/fs/cgroup";
 
 /// A process is selected if any field selects it.
 #[derive(Clone, Default)]
 pub(crate) struct Selector {
     pub pids: Vec<Pid>,
     pub cgroups: Vec<Cgroup>,
-    /// IDs, or the starts of IDs.
-    pub containers: Vec<String>,
+    pub wanted: Wanted,
     pub runtime_roots: Vec<PathBuf>,
     pub names: Vec<regex_lite::Regex>,
     pub all: bool,
 }
 
-#[derive(Clone)]
-pub(crate) struct Cgroup {
-    /// Its folder in each hierarchy that has it.
-    pub folders: Vec<PathBuf>,
-}
+/// The wanted containers that are listed, each with its first process.
+pub(crate) type Chosen = Vec<(Container, Option<Process>)>;
 
-impl Cgroup {
-    /// Takes a folder, or a path as /proc/PID/cgroup shows it.
-    pub fn find(path: &Path) -> Result<Self> {
-        let is_cgroup = |folder: &PathBuf| folder.join("cgroup.procs").exists();
-        let version_1 = std::fs::read_dir(CGROUP_MOUNT).into_iter().flatten().flatten().map(|entry| entry.path());
-        let mounts =
-            [PathBuf::from(CGROUP_MOUNT)].into_iter().chain(version_1.filter(|_| !is_cgroup(&CGROUP_MOUNT.into())));
-        let below = mounts.map(|mount| mount.join(path.strip_prefix("/").unwrap_or(path)));
-        let folders: Vec<_> =
-            if is_cgroup(&path.into()) { vec![path.into()] } else { below.filter(is_cgroup).collect() };
-        if folders.is_empty() {
-            let help = format!("give its folder under {CGROUP_MOUNT}, or its path from /proc/PID/cgroup");
-            return Err(Error::new(format!("there is no cgroup {}", path.display())).help(help));
-        }
-        Ok(Self { folders })
-    }
-
-    /// Its processes and those of the cgroups below it, as our own pid namespace numbers them.
-    fn members(&self) -> BTreeSet<Pid> {
-        let (mut pending, mut pids) = (self.folders.clone(), BTreeSet::new());
-        while let Some(folder) = pending.pop() {
-            let list = std::fs::read(folder.join("cgroup.procs")).unwrap_or_default();
-            pids.extend(list.split(|&byte| byte == b'\n').flat_map(|line| numbers(line, "")));
-            let entries = std::fs::read_dir(folder).into_iter().flatten().flatten();
-            pending.extend(
-                entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir())).map(|entry| entry.path()),
-            );
-        }
-        pids
-    }
-
-    fn holds(&self, process: &Process) -> bool {
-        // /proc gives the path within a hierarchy, so find where each folder's hierarchy is mounted.
-        let within = |folder: &PathBuf| {
-            let folder = folder.canonicalize().ok()?;
-            let mount = folder.ancestors().take_while(|above| above.join("cgroup.procs").exists()).last()?;
-            Some(Path::new("/").join(folder.strip_prefix(mount).ok()?))
-        };
-        let paths = container::cgroups(process);
-        self.folders
-            .iter()
-            .filter_map(within)
-            .any(|wanted| paths.iter().any(|path| Path::new(path).starts_with(&wanted)))
-    }
-}
-
-/// The view of a container's first process, unless its parent has the same.
-fn own_view(root: &Process) -> Option<(Name, Name)> {
-    root.view().filter(|view| Some(view) != root.parent().and_then(|parent| parent.view()).as_ref())
-}
-
-/// Whether `process` was started into one of these containers from outside, as by `runc exec`.
-pub(crate) fn has_joined(process: &Process, roots: &[(String, Process)]) -> bool {
-    roots.iter().any(|(_, root)| own_view(root).is_some_and(|view| Some(view) == process.view()))
+fn everyone(proc: &Arc<Proc>) -> impl Iterator<Item = Process> {
+    proc.slots().into_iter().filter_map(|slot| proc.at(slot).ok())
 }
 
 impl Selector {
     /// Whether it takes more than following the given pids to find the processes.
     pub fn is_open(&self) -> bool {
-        self.all || !(self.cgroups.is_empty() && self.containers.is_empty() && self.names.is_empty())
+        self.all || !(self.cgroups.is_empty() && self.wanted.is_empty() && self.names.is_empty())
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.pids.is_empty() && !self.is_open()
     }
 
     /// Whether the process is selected for what it is, apart from its pid and its ancestors.
-    pub fn matches(&self, process: &Process) -> bool {
+    pub fn matches(&self, process: &Process, chosen: &Chosen) -> bool {
         let named = |pattern: &regex_lite::Regex| {
             let program = process.arguments().first().map(Name::base);
             [Some(process.comm.clone()), program].iter().flatten().any(|name| pattern.is_match(&printable(name)))
         };
-        let ours = process.id.pid == std::process::id() && process.proc.numbering != super::procfs::Numbering::Given;
+        // One that is not listed yet, or never will be, is known by its ID.
+        let is_wanted = |own: Container| {
+            chosen.iter().any(|(container, _)| container.id == own.id)
+                || (chosen.is_empty() && !self.wanted.among(&[own]).is_empty())
+        };
+        let ours = process.id.pid == std::process::id() && process.proc.numbering != Numbering::Given;
         !ours
             && (self.all
                 || self.names.iter().any(named)
                 || self.cgroups.iter().any(|cgroup| cgroup.holds(process))
-                || self.container_of(process).is_some())
+                || (!self.wanted.is_empty() && container::of(process).is_some_and(is_wanted)))
     }
 
-    fn wants(&self, id: &str) -> bool {
-        self.containers.iter().any(|prefix| id.starts_with(prefix))
+    /// The containers that are listed as running and, if `thorough`, those that only their processes give away.
+    fn containers(&self, proc: &Arc<Proc>, thorough: bool) -> Vec<Container> {
+        let listed = container::list(proc, &self.runtime_roots);
+        let running = listed.iter().filter(|listed| listed.first.is_some()).map(|listed| listed.container.clone());
+        let mut all: Vec<_> = running
+            .chain(thorough.then(|| everyone(proc)).into_iter().flatten().filter_map(|process| container::of(&process)))
+            .collect();
+        all.sort();
+        all.dedup_by(|a, b| a.id == b.id);
+        all
     }
 
-    fn container_of(&self, process: &Process) -> Option<String> {
-        if self.containers.is_empty() {
-            return None;
-        }
-        let sandbox = || Sandbox::of_sentry(process).map(|sandbox| sandbox.container());
-        container::id_of(process).filter(|id| self.wants(id)).or_else(|| sandbox().filter(|id| self.wants(id)))
+    fn choose(&self, proc: &Arc<Proc>, all: &[Container]) -> Chosen {
+        let listed = container::list(proc, &self.runtime_roots);
+        let first = |container: &Container| {
+            let id = listed.iter().find(|listed| listed.container.id == container.id)?.first?;
+            proc.process(id.pid).ok().filter(|process| process.id == id)
+        };
+        self.wanted.among(all).into_iter().map(|container| (container.clone(), first(container))).collect()
     }
 
-    /// The first process of each wanted container that a runtime lists, with the container's ID.
-    pub fn container_roots(&self, proc: &Arc<Proc>) -> Vec<(String, Process)> {
-        let states = if self.containers.is_empty() { Vec::new() } else { container::states(&self.runtime_roots) };
-        let live = states.into_iter().filter(|state| self.wants(&state.id)).filter_map(|state| {
-            // A state file outlives its container, and its pid may be another process's by now.
-            let same = |process: &Process| {
-                state.start.map_or_else(|| Sandbox::of_sentry(process).is_some(), |start| start == process.id.start)
-            };
-            Some((state.id, proc.process(state.pid).ok().filter(same)?))
-        });
-        let live: Vec<_> = live.collect();
-        let ours = proc.process(std::process::id()).ok().and_then(|us| us.link("ns/mnt"));
-        let namespaces = live.iter().filter_map(|(id, root)| {
-            Some((own_view(root).filter(|(own, _)| Some(own) != ours.as_ref())?.0, id.clone()))
-        });
-        *crate::sync::lock(&proc.containers) = namespaces.collect();
-        live
+    pub fn chosen(&self, proc: &Arc<Proc>) -> Chosen {
+        if self.wanted.is_empty() { Vec::new() } else { self.choose(proc, &self.containers(proc, false)) }
     }
 
     /// The members of the selected cgroups: cheaper than asking every process.
     pub fn cgroup_members(&self, proc: &Proc) -> Vec<Slot> {
-        let ours = proc.numbering != super::procfs::Numbering::Given;
+        let ours = proc.numbering != Numbering::Given;
         self.cgroups.iter().filter(|_| ours).flat_map(Cgroup::members).filter_map(|pid| proc.slot_of(pid)).collect()
     }
 
     /// The selected processes, with the stubs of each sentry and, if asked, the descendants of each pid.
     pub fn list(&self, proc: &Arc<Proc>, descendants: bool) -> Result<Vec<Process>> {
-        let (mut found, mut ids) = (Vec::new(), BTreeSet::new());
+        let (mut found, mut chosen) = (Vec::new(), Vec::new());
         let mut add = |process: Process, descendants: bool| {
             let below =
                 if descendants || Sandbox::of_sentry(&process).is_some() { process.descendants() } else { Vec::new() };
@@ -154,25 +102,76 @@ impl Selector {
         for &pid in &self.pids {
             add(proc.process(pid)?, descendants);
         }
-        let roots = self.container_roots(proc);
-        for (id, process) in &roots {
-            ids.insert(id.clone());
-            add(process.clone(), true);
+        if !self.wanted.is_empty() || !self.runtime_roots.is_empty() {
+            let all = self.containers(proc, !self.wanted.is_empty());
+            self.wanted.check_clear(&all)?;
+            chosen = self.choose(proc, &all);
         }
-        let everyone = proc.slots().into_iter().filter(|_| self.is_open()).filter_map(|slot| proc.at(slot).ok());
-        for process in everyone.filter(|process| self.matches(process) || has_joined(process, &roots)) {
-            ids.extend(self.container_of(&process));
-            add(process, false);
-        }
-        for prefix in &self.containers {
-            let meant: Vec<_> = ids.iter().filter(|id| id.starts_with(prefix)).cloned().collect();
-            if meant.len() > 1 {
-                let message = format!("{prefix} is the start of {} container IDs", meant.len());
-                return Err(meant.into_iter().fold(Error::new(message), Error::detail).help("give more of the ID"));
-            }
+        chosen.iter().filter_map(|(_, first)| first.clone()).for_each(|first| add(first, true));
+        if self.is_open() {
+            everyone(proc).filter(|process| self.matches(process, &chosen)).for_each(|process| add(process, false));
         }
         let mut seen = BTreeSet::new();
         found.retain(|process| seen.insert(process.id));
         Ok(found)
+    }
+
+    /// What to say of the containers and pods that are not there.
+    pub fn missing(&self, proc: &Arc<Proc>) -> Option<Error> {
+        let all = (!self.wanted.is_empty()).then(|| self.containers(proc, true))?;
+        self.wanted.check_found(&all, "running").err()
+    }
+
+    /// The same as [`Self::list`], for a command that needs something to work on now.
+    pub fn running(&self, proc: &Arc<Proc>, descendants: bool) -> Result<Vec<Process>> {
+        const HELP: &str = "check the selector; `perfmap-gen watch` waits for processes to appear";
+        let found = self.list(proc, descendants)?;
+        match self.missing(proc) {
+            Some(error) if found.is_empty() => {
+                let help = "a container is listed only to root or its owner, and --runtime-root adds a runtime's own state folder";
+                return Err(error.detail("so no running process is selected").help(help));
+            }
+            Some(error) => log::setback(&error),
+            None if found.is_empty() => return Err(Error::new("no running process is selected").help(HELP)),
+            None => {}
+        }
+        Ok(found)
+    }
+
+    /// The folders of cgroups that have all the selected processes and no others, if there are such.
+    /// Sampling those covers a process that an engine starts later.
+    pub fn as_cgroups(&self, processes: &[Process]) -> Option<Vec<PathBuf>> {
+        if self.all || !self.pids.is_empty() || !self.names.is_empty() || self.is_empty() {
+            return None;
+        }
+        let mut folders = self.cgroups.iter().map(Cgroup::sampled_folder).collect::<Option<Vec<_>>>()?;
+        let mut covered: BTreeSet<_> = self.cgroups.iter().flat_map(Cgroup::members).collect();
+        for process in processes.iter().filter(|_| !self.wanted.is_empty()) {
+            if covered.contains(&process.id.pid) || !process.is_alive() {
+                continue;
+            }
+            // What has come since, and a sandbox's gofers, belong to the containers too.
+            let ids: BTreeSet<_> = processes.iter().filter_map(container::of).map(|container| container.id).collect();
+            let belongs = |pid: &Pid| {
+                let is_own = |other: Process| {
+                    Sandbox::is_gofer(&other) || container::of(&other).is_some_and(|own| ids.contains(&own.id))
+                };
+                processes.iter().any(|known| known.id.pid == *pid)
+                    || process.proc.process(*pid).map_or(*pid != 0, is_own)
+            };
+            let mut exclusive =
+                Cgroup::around(process).into_iter().take_while(|cgroup| cgroup.members().iter().all(belongs));
+            // Not one above, which a later container may join.
+            let is_container = |cgroup: &Cgroup| {
+                cgroup.sampled_folder().is_some_and(|folder| {
+                    ids.iter().any(|id| folder.file_name().is_some_and(|name| name.to_string_lossy().contains(id)))
+                })
+            };
+            let nearest = exclusive.next()?;
+            let cgroup = if is_container(&nearest) { nearest } else { exclusive.find(is_container).unwrap_or(nearest) };
+            covered.extend(cgroup.members());
+            folders.push(cgroup.sampled_folder()?);
+        }
+        Some(folders).filter(|folders| !folders.is_empty())
     }
 }

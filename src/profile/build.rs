@@ -70,24 +70,30 @@ struct Caller {
 const CALLER_BITS: u32 = 15;
 
 impl Builder<'_> {
+    /// The thread's name, and for how long it has that.
+    fn comm(&self, spot: &Spot, time: u64, image: Option<ImageId>) -> (Option<Name>, Range<u64>) {
+        let timeline = self.replay.timeline();
+        let ((comm, own), (guest, same)) =
+            (timeline.comm(spot.tid, time), image.map_or((None, 0..u64::MAX), |image| self.replay.guest(image, time)));
+        let comm = guest.and_then(|guest| guest.comm).or_else(|| comm.or(timeline.comm(spot.pid, time).0).cloned());
+        (comm, own.start.max(same.start)..own.end.min(same.end))
+    }
+
     fn context(&mut self, spot: &Spot, time: u64, image: Option<ImageId>) -> u32 {
         let key = (spot.event, spot.tid, image);
         if let Some((_, context)) = self.threads.get(&key).filter(|(during, _)| during.contains(&time)) {
             return *context;
         }
-        let timeline = self.replay.timeline();
-        let (comm, during) = timeline.comm(spot.tid, time);
+        let (comm, during) = self.comm(spot, time, image);
         let fallback = || if spot.tid == 0 { "swapper".into() } else { format!(":{}", spot.tid as i32) };
-        let comm = comm.or(timeline.comm(spot.pid, time).0).map_or_else(fallback, Name::to_string);
-        let context = intern(
-            &mut self.contexts,
-            Context {
-                event: spot.event as usize,
-                pid: spot.pid,
-                comm,
-                container: image.and_then(|image| self.replay.container(image)),
-            },
-        );
+        let context = Context {
+            event: spot.event as usize,
+            pid: spot.pid,
+            comm: comm.map_or_else(fallback, |comm| comm.to_string()),
+            is_guest: image.is_some_and(|image| self.replay.is_guest(image)),
+            container: image.and_then(|image| self.replay.container(image, time)),
+        };
+        let context = intern(&mut self.contexts, context);
         self.threads.insert(key, (during, context));
         context
     }
@@ -210,7 +216,9 @@ impl Builder<'_> {
 
     /// Whether the samples at a spot all mean the same, so that one can stand for all.
     fn is_steady(&mut self, spot: &Spot, tally: &Tally) -> bool {
-        self.cursor.is_steady(spot, tally) && self.replay.timeline().comm(spot.tid, tally.first).1.contains(&tally.last)
+        let image = self.cursor.image(spot.pid, tally.first);
+        self.context(spot, tally.first, image);
+        self.cursor.is_steady(spot, tally) && self.threads[&(spot.event, spot.tid, image)].0.contains(&tally.last)
     }
 
     /// Appends the sample's context and locations to `key`.

@@ -4,7 +4,7 @@ pub(crate) mod build;
 mod stacks;
 mod unwind;
 
-use crate::id::Pid;
+use crate::id::{Container, Pid};
 use crate::reason::Reason;
 use crate::symbols::Frame;
 use std::collections::BTreeMap;
@@ -61,7 +61,16 @@ pub(crate) struct Context {
     pub event: usize,
     pub pid: Pid,
     pub comm: String,
-    pub container: Option<String>,
+    /// Whether it is a gVisor guest, which the host calls `exe`.
+    pub is_guest: bool,
+    pub container: Option<Container>,
+}
+
+impl Context {
+    /// Its container's ID, name and pod.
+    pub fn container_fields(&self) -> [Option<&String>; 3] {
+        self.container.as_ref().map_or([None; 3], |own| [Some(&own.id), own.name.as_ref(), own.pod.as_ref()])
+    }
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]

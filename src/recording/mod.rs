@@ -9,5 +9,5 @@ mod usage;
 
 pub(crate) use cursor::{Cursor, JitIndex};
 pub(crate) use files::{Input, MAIN_PART, Recording, part_number, spool, switched_files, unreadable};
-pub(crate) use session::Session;
+pub(crate) use session::{Containers, Session};
 pub(crate) use usage::Usage;

@@ -2,10 +2,14 @@
 
 use super::spots::Spots;
 use super::timeline::{Origin, Timeline};
+use crate::id::{Container, Pid};
 use crate::perfdata::features::Facts;
 use crate::perfdata::record::Change;
 use crate::perfdata::sample::Sample;
 use crate::perfdata::{Raw, kind};
+
+/// The container of each pid, from each time on.
+pub(crate) type Containers = std::collections::BTreeMap<Pid, Vec<(u64, Option<Container>)>>;
 
 #[derive(Default)]
 pub(crate) struct Session {
@@ -17,6 +21,8 @@ pub(crate) struct Session {
     pub written: i64,
     /// The user who made it, if it is a file.
     pub owner: Option<u32>,
+    /// What its pack says of containers.
+    pub containers: Containers,
     pub samples: u64,
     pub spots: Spots,
     /// The place just before the first sample.

@@ -265,7 +265,7 @@ impl Timeline {
 }
 
 /// The last entry from at or before `time`, and the times for which that is so.
-fn entry_at<T>(entries: &[T], time: u64, since: impl Fn(&T) -> u64) -> (Option<&T>, Range<u64>) {
+pub(crate) fn entry_at<T>(entries: &[T], time: u64, since: impl Fn(&T) -> u64) -> (Option<&T>, Range<u64>) {
     let next = entries.partition_point(|entry| since(entry) <= time);
     let found = next.checked_sub(1).map(|index| &entries[index]);
     (found, found.map_or(0, &since)..entries.get(next).map_or(u64::MAX, &since))

@@ -7,6 +7,7 @@ mod clocks;
 mod dropped;
 pub(crate) mod evidence;
 mod files;
+pub(crate) mod guests;
 mod jit;
 pub(crate) mod live;
 mod pool;
@@ -66,6 +67,7 @@ struct Known {
     clocks: OnceCell<Clocks>,
     is_local: OnceCell<bool>,
     last_samples: OnceCell<FxHashMap<MapId, u64>>,
+    guests: RefCell<FxHashMap<ImageId, Rc<[guests::Guest]>>>,
     witnesses: RefCell<FxHashMap<Pid, Rc<[Rc<Witness>]>>>,
 }
 
@@ -179,11 +181,6 @@ impl<'a> Replay<'a> {
         }
     }
 
-    /// The container of a process, if a snapshot or the process itself says.
-    pub fn container(&self, image: ImageId) -> Option<String> {
-        self.forebears(image).find_map(|(witness, _)| witness.process.container.clone())
-    }
-
     /// Whether the process that has this pid now has files of its own. perf would open paths there.
     pub fn is_in_container(&self, pid: Pid) -> bool {
         self.witnesses_of(pid).iter().any(|witness| witness.is_live() && witness.process.foreign)
@@ -199,7 +196,7 @@ impl<'a> Replay<'a> {
             .any(|look| look.quiet_for.is_some())
     }
 
-    fn is_stub(&self, image: ImageId) -> bool {
+    pub fn is_stub(&self, image: ImageId) -> bool {
         let own = self.timeline().image(image);
         let has_pool = |image: &ImageId| self.timeline().image(*image).has_pool;
         own.has_pool

@@ -18,6 +18,7 @@ use crate::error::Result;
 use crate::id::BuildId;
 use crate::perfdata::record::FileId;
 use crate::reason::Taken;
+use crate::recording::timeline::ImageId;
 use crate::recording::{Recording, Usage};
 use crate::replay::Replay;
 use crate::store::perf_cache::PerfCache;
@@ -42,6 +43,8 @@ pub(crate) struct Prepared {
     pub edits: Plan,
     /// The cache entries that the edited recording needs.
     pub entries: FxHashSet<BuildId>,
+    /// The address spaces that have samples.
+    pub images: FxHashSet<ImageId>,
     pub summary: Summary,
 }
 
@@ -65,9 +68,10 @@ pub(crate) fn prepare(env: &Env, recording: &Recording, replay: &Replay<'_>, rou
         choice.by_map = map_route::write(env, replay, &choice, &usage)?;
     }
     let mut overlays = Overlays::default();
-    if usage.images.iter().any(|&image| replay.may_have_jit(image)) {
-        recording
-            .for_each_sample(&replay.session, "placing", |sample, origin| overlays.add(sample, origin, &mut cursor))?;
+    if usage.images.iter().any(|&image| replay.may_have_jit(image) || replay.is_stub(image)) {
+        recording.for_each_sample(&replay.session, "placing", |sample, origin| {
+            overlays.add(replay, sample, origin, &mut cursor)
+        })?;
     }
     let edits = carry_out(replay, &mut planner, &choice, &mut overlays, &mut publisher)?;
     let earlier = choice.with(Action::Keep).filter_map(|id| match replay.timeline().map(id).record.file {
@@ -77,7 +81,7 @@ pub(crate) fn prepare(env: &Env, recording: &Recording, replay: &Replay<'_>, rou
     let mut counts = Counts::default();
     counts.add(replay, &usage, &publisher, taken(env, replay));
     let summary = counts.summary(replay.session.samples, planner.changed);
-    Ok(Prepared { edits, entries: publisher.entries().chain(earlier).collect(), summary })
+    Ok(Prepared { edits, entries: publisher.entries().chain(earlier).collect(), images: usage.images, summary })
 }
 
 /// Whether reading the call chains costs less than handing over each binary that may be in one.

@@ -1,4 +1,5 @@
-//! Gives perf a JIT's functions, each as a mapping of its own that comes just before the first sample that needs it.
+//! Records that come just before the first sample that needs them: a mapping for each of a JIT's
+//! functions, and a comm for each gVisor guest.
 
 use super::jit_file;
 use super::naming::Naming;
@@ -9,14 +10,16 @@ use crate::error::Result;
 use crate::id::{BuildId, Digest, Pid};
 use crate::mapping::JIT;
 use crate::perfdata::Mode;
-use crate::perfdata::record::Mmap;
+use crate::perfdata::record::{Mmap, write_comm};
 use crate::perfdata::sample::Sample;
 use crate::recording::Cursor;
-use crate::recording::timeline::{Hit, ImageId, Origin};
+use crate::recording::timeline::{Hit, ImageId, LATEST, Origin};
 use crate::replay::Replay;
+use crate::replay::guests::STUB_COMM;
 use crate::symbols::{Binary, JitFunction};
 use crate::text::Name;
 use rustc_hash::FxHashMap;
+use std::ops::Range;
 
 /// The earliest sample with an address in some range.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -33,6 +36,12 @@ type Home = (Name, BuildId, FileOffset);
 #[derive(Default)]
 pub(super) struct Overlays {
     needs: FxHashMap<(ImageId, Hit), Need>,
+    /// For each thread and each of its guests, by when that began.
+    comms: FxHashMap<(Pid, ImageId, u64), (Need, Name)>,
+    /// The last sample's address space, and the time in which that has the same `guest`.
+    recent: Option<(ImageId, Range<u64>)>,
+    guest: Option<Name>,
+    has_renamed: bool,
     /// The addresses that have been given a name, in any process.
     covered: SpanMap<ProcessAddr, ()>,
     /// The functions that a symbol file has already, by their content.
@@ -46,9 +55,19 @@ fn content(function: &JitFunction) -> Digest {
 
 impl Overlays {
     #[inline]
-    pub fn add(&mut self, sample: &Sample<'_>, origin: Origin, cursor: &mut Cursor<'_>) {
+    pub fn add(&mut self, replay: &Replay<'_>, sample: &Sample<'_>, origin: Origin, cursor: &mut Cursor<'_>) {
         let Some(image) = cursor.image(sample.pid, sample.time) else { return };
         let need = Need { time: sample.time, origin, pid: sample.pid, tid: sample.tid };
+        if self.recent.as_ref().is_none_or(|(known, during)| *known != image || !during.contains(&need.time)) {
+            let (guest, during) = replay.guest(image, need.time.min(LATEST));
+            self.recent = Some((image, during));
+            self.guest = guest.map(|guest| guest.comm.unwrap_or(Name::new(STUB_COMM)));
+        }
+        if let Some((comm, (_, during))) = self.guest.as_ref().zip(self.recent.as_ref()) {
+            let first =
+                &mut self.comms.entry((need.tid, image, during.start)).or_insert_with(|| (need, comm.clone())).0;
+            *first = need.min(*first);
+        }
         let mut note = |addr: u64| {
             let (hit, true) = cursor.find(image, ProcessAddr(addr), sample.time) else { return false };
             self.needs.entry((image, hit.clone())).and_modify(|first| *first = need.min(*first)).or_insert(need);
@@ -61,6 +80,21 @@ impl Overlays {
                 note(addr - 1);
             }
         }
+    }
+
+    fn add_comms(&mut self, replay: &Replay<'_>, plan: &mut Plan) -> u64 {
+        let mut comms: Vec<_> = self.comms.drain().map(|(_, needed)| needed).collect();
+        comms.sort_unstable();
+        self.recent = None;
+        // A thread inherits its comm, so once any has one of ours the recording's own records no longer say.
+        let is_needed = |(need, comm): &(Need, Name)| replay.timeline().comm(need.tid, need.time).0 != Some(comm);
+        self.has_renamed |= comms.iter().any(is_needed);
+        comms.retain(|_| self.has_renamed);
+        for (Need { time, origin, pid, tid }, comm) in &comms {
+            let out = &mut plan.entry(origin.part).or_default().entry(origin.position).or_default().1;
+            write_comm(out, *pid, *tid, comm, &replay.session.facts.events.trailer(*pid, *tid, *time));
+        }
+        comms.len() as u64
     }
 
     /// Publishes the functions that no symbol file has yet.
@@ -106,7 +140,7 @@ impl Overlays {
             self.publish(&functions.values().copied().collect::<Vec<_>>(), publisher, naming)?;
         }
         needs.iter().filter(|(.., id)| id.is_jit()).for_each(|(_, span, _)| _ = self.covered.insert(*span, ()));
-        let mut added = 0;
+        let mut added = self.add_comms(replay, plan);
         for (Need { time, origin, pid, tid }, span, id) in needs {
             let trailer = replay.session.facts.events.trailer(pid, tid, time);
             let mut record =

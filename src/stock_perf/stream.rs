@@ -84,7 +84,7 @@ pub(crate) fn run(
             let record = item.record().filter(|record| record.kind() == kind::SAMPLE);
             if let Some(sample) = record.and_then(|record| Sample::parse(record, &replay.session.facts.events)) {
                 usage.add(&sample, &mut cursor, false);
-                overlays.add(&sample, Origin { part: 0, position: item.position, size: 0 }, &mut cursor);
+                overlays.add(&replay, &sample, Origin { part: 0, position: item.position, size: 0 }, &mut cursor);
             }
         }
         let planned = if failure.is_none() {

@@ -3,7 +3,7 @@
 use super::publish::Publisher;
 use crate::log;
 use crate::mapping::display_name;
-use crate::reason::{Reason, Taken};
+use crate::reason::{NO_SAMPLES, Reason, Taken};
 use crate::recording::Usage;
 use crate::replay::Replay;
 use crate::text::{count, percent};
@@ -114,8 +114,17 @@ impl Summary {
     pub fn tell(&self, name: &str) {
         const MOST: usize = 8;
         let (user, changed) = (self.samples - self.kernel_samples, self.rewritten_mappings);
+        if self.samples == 0 {
+            return log::warn(format!("{name} has no samples: {NO_SAMPLES}"));
+        }
         let done =
             if changed == 0 { "nothing to rewrite".into() } else { format!("rewrote {}", count(changed, "mapping")) };
+        if user == 0 {
+            return log::info(format!(
+                "{name}: {done}; its {} in the kernel",
+                if self.samples == 1 { "one sample is".into() } else { format!("{} samples are", self.samples) }
+            ));
+        }
         // Rounded down, so that 100% means all.
         let [named, available] =
             [self.named_percent, self.available_percent].map(|share| (share * 10.0).floor() / 10.0);

@@ -6,7 +6,7 @@ use crate::elf::Elf;
 use crate::elf::write::described;
 use crate::error::{Context, Result, invalid};
 use crate::id::BuildId;
-use crate::recording::{MAIN_PART, part_number};
+use crate::recording::{Containers, MAIN_PART, part_number};
 use crate::sys::fs::Root;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
@@ -26,6 +26,8 @@ struct Manifest {
     #[serde(default)]
     entries: Vec<BuildId>,
     kernel_build_id: Option<BuildId>,
+    #[serde(default, skip_serializing_if = "Containers::is_empty")]
+    containers: Containers,
 }
 
 pub(crate) fn member(id: BuildId, file: &str) -> String {
@@ -37,16 +39,22 @@ pub(crate) struct Contents {
     pub members: Vec<(String, Blob)>,
     pub entries: Vec<BuildId>,
     pub kernel_build_id: Option<BuildId>,
+    pub containers: Containers,
     /// When the recording was made, in seconds since the epoch.
     pub time: u64,
 }
 
 impl Contents {
     pub fn write(self, out: &mut dyn Write) -> io::Result<()> {
-        let Self { members, entries, kernel_build_id, time } = self;
+        let Self { members, entries, kernel_build_id, containers, time } = self;
         let sizes = members.iter().map(|(name, blob)| (name.clone(), blob.len())).collect();
-        let manifest =
-            serde_json::to_vec_pretty(&Manifest { version: VERSION, members: sizes, entries, kernel_build_id })?;
+        let manifest = serde_json::to_vec_pretty(&Manifest {
+            version: VERSION,
+            members: sizes,
+            entries,
+            kernel_build_id,
+            containers,
+        })?;
         let mut archive = tar::Builder::new(out);
         for (name, blob) in [(MANIFEST.into(), Blob::from_bytes(manifest))].into_iter().chain(members) {
             let mut header = tar::Header::new_gnu();
@@ -63,6 +71,7 @@ impl Contents {
 pub(crate) struct Pack {
     members: BTreeMap<String, Blob>,
     pub entries: Vec<CacheEntry>,
+    pub containers: Containers,
     kernel_build_id: Option<BuildId>,
 }
 
@@ -109,6 +118,7 @@ impl Pack {
         Ok(Self {
             entries: unique.into_iter().map(entry).collect::<io::Result<_>>()?,
             members,
+            containers: manifest.containers,
             kernel_build_id: manifest.kernel_build_id,
         })
     }

@@ -1,6 +1,6 @@
 //! Calls that a target can block for ever, such as a read from its own FUSE mount.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::io;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
@@ -10,6 +10,8 @@ type Job = Box<dyn FnOnce() + Send>;
 
 thread_local! {
     static HELPER: RefCell<Option<Sender<Job>>> = const { RefCell::new(None) };
+    /// The processor time that helpers have spent for this thread.
+    static HELPED: Cell<i64> = const { Cell::new(0) };
 }
 
 static TIMEOUTS: AtomicUsize = AtomicUsize::new(0);
@@ -17,6 +19,15 @@ static TIMEOUTS: AtomicUsize = AtomicUsize::new(0);
 /// How many calls have been given up on.
 pub(crate) fn timeouts() -> usize {
     TIMEOUTS.load(Ordering::Relaxed)
+}
+
+fn own_time() -> i64 {
+    super::clock::read(libc::CLOCK_THREAD_CPUTIME_ID).unwrap_or(0)
+}
+
+/// The processor time of this thread and its helpers.
+pub(crate) fn time_spent() -> Duration {
+    Duration::from_nanos((own_time() + HELPED.get()).max(0) as u64)
 }
 
 /// Runs `work` on a helper thread. A blocked system call cannot be cancelled, so after `limit`
@@ -34,9 +45,13 @@ pub(crate) fn within<T: Send + 'static>(
         }
     };
     let (done, result) = mpsc::sync_channel(1);
-    _ = helper.send(Box::new(move || _ = done.send(work())));
+    _ = helper.send(Box::new(move || {
+        let start = own_time();
+        _ = done.send((work(), own_time() - start));
+    }));
     match result.recv_timeout(limit) {
-        Ok(result) => {
+        Ok((result, spent)) => {
+            HELPED.set(HELPED.get() + spent);
             HELPER.set(Some(helper));
             result
         }

@@ -6,6 +6,7 @@ use crate::follow::{Follower, Followers};
 use crate::id::ProcessId;
 use crate::log;
 use crate::observe::Observation;
+use crate::sys::deadline::time_spent;
 use rustc_hash::FxHashMap;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender};
 use std::time::{Duration, Instant};
@@ -42,9 +43,9 @@ pub(super) struct Jits<'a> {
 
 /// Does `work`, and returns when it may be done again if it is to take `1 / share` of the time.
 fn paced(share: u32, least: Duration, work: impl FnOnce()) -> Instant {
-    let start = Instant::now();
+    let start = time_spent();
     work();
-    Instant::now() + (start.elapsed() * share).clamp(least, least.max(Duration::from_secs(30)))
+    Instant::now() + (time_spent().saturating_sub(start) * share).clamp(least, least.max(Duration::from_secs(30)))
 }
 
 impl<'a> Jits<'a> {

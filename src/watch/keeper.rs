@@ -25,7 +25,7 @@ pub(super) enum Job {
         write_map: bool,
     },
     /// The process mapped no file in this time.
-    Quiet(Identity, Range<i64>),
+    Quiet(Box<Identity>, Range<i64>),
     Tick,
     /// Answered once every earlier job is done.
     Flush(std::sync::mpsc::Sender<()>),

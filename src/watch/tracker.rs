@@ -18,7 +18,7 @@ use crate::perfdata::record::Change;
 use crate::process::Process;
 use crate::process::events::Events;
 use crate::process::procfs::{Numbering, Slot};
-use crate::process::select::{Selector, has_joined};
+use crate::process::select::{Chosen, Selector};
 use crate::sys::clock;
 use crate::sys::perf_event::{Attr, Scope};
 use rustc_hash::FxHashMap;
@@ -64,7 +64,7 @@ pub(crate) struct Tracker<'a> {
     due: FxHashMap<Slot, Instant>,
     /// Processes that are not selected, and whether their children are.
     parents: FxHashMap<Slot, bool>,
-    containers: (Instant, Vec<(String, Process)>),
+    containers: (Instant, Chosen),
     writes_maps: bool,
     interval: Duration,
     next_tick: Instant,
@@ -89,7 +89,7 @@ pub(crate) fn with_tracker<T>(
         let ((jits, news), follower) = (std::sync::mpsc::sync_channel(512), Jits::new(env, &counters, interval));
         scope.spawn(move || follower.serve(&news));
         let (tracked, passed_over, due, parents) = Default::default();
-        let (counters, containers, next_tick) = (&counters, (now, Vec::new()), now + interval);
+        let (counters, containers, next_tick) = (&counters, (now, selector.chosen(&env.proc)), now + interval);
         let mut tracker = Tracker {
             env,
             selector,
@@ -195,9 +195,7 @@ impl Tracker<'_> {
         let process = self.env.proc.at(slot).ok().filter(|_| !self.parents.contains_key(&slot));
         let is_selected = |parent: Slot| self.tracked.contains_key(&parent) || self.parents.get(&parent) == Some(&true);
         let chosen = process.filter(|process| {
-            is_selected(parent.unwrap_or(process.parent))
-                || self.selector.matches(process)
-                || has_joined(process, &self.containers.1)
+            is_selected(parent.unwrap_or(process.parent)) || self.selector.matches(process, &self.containers.1)
         });
         match &chosen {
             Some(process) => self.track(process),
@@ -207,12 +205,15 @@ impl Tracker<'_> {
     }
 
     fn find_containers(&mut self) {
-        if !self.selector.containers.is_empty() && self.containers.0.elapsed() > Duration::from_millis(10) {
-            let roots = self.selector.container_roots(&self.env.proc);
-            let new = roots.iter().filter(|(_, root)| !self.tracked.contains_key(&root.slot));
-            let new: Vec<_> = new.flat_map(|(_, root)| [root.clone()].into_iter().chain(root.descendants())).collect();
+        if !self.selector.wanted.is_empty() && self.containers.0.elapsed() > Duration::from_millis(10) {
+            let chosen = self.selector.chosen(&self.env.proc);
+            let new = chosen
+                .iter()
+                .filter_map(|(_, first)| first.clone())
+                .filter(|first| !self.tracked.contains_key(&first.slot));
+            let new: Vec<_> = new.flat_map(|first| [vec![first.clone()], first.descendants()].concat()).collect();
             self.add(&new);
-            self.containers = (Instant::now(), roots);
+            self.containers = (Instant::now(), chosen);
         }
     }
 
@@ -406,7 +407,7 @@ impl Tracked {
     fn end_quiet(&mut self, until: i64, jobs: &SyncSender<Job>) {
         // A moment would hardly ever reach from before a recording into it, and is not worth a write.
         if let Some((process, since)) = self.quiet.take().filter(|(_, since)| until - since > clock::SECOND / 10) {
-            _ = jobs.send(Job::Quiet(process, since..until));
+            _ = jobs.send(Job::Quiet(process.into(), since..until));
         }
     }
 }

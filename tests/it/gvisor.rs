@@ -219,13 +219,24 @@ fn a_binary_written_by_the_guest() {
             );
             assert!(!lab.path("rootfs/bin/app").exists());
             let unaided = lab.run(&format!("perfmap-gen --strict --pid {}", sandbox.sentry()));
-            println!("recovered: {}", unaided.status == 0);
-            // The filestore has files whole. In memory, their pages may lie anywhere.
-            assert!(unaided.status == 0 || *overlay != "--overlay2=root:self", "{}", unaided.stderr);
-            let options = if unaided.status == 0 { "" } else { "--binary app" };
-            assert!(unaided.status == 0 || unaided.exits(3).stderr.contains("give it with --binary"));
-            profile(&lab, &sandbox, options, |names| _ = names.assert_split_of("three_quarters", "one_quarter", 96.0));
+            assert!(unaided.status == 0, "{}", unaided.stderr);
+            profile(&lab, &sandbox, "", |names| _ = names.assert_split_of("three_quarters", "one_quarter", 96.0));
         }
+    }
+}
+
+#[test]
+fn a_binary_that_lies_in_pieces_in_a_memory_overlay() {
+    let lab = lab!("root" "perf" "runsc" "busybox");
+    lab.rootfs();
+    lab.sh("cc -O1 -static $F/split.c -o app; split -d -b 256k app rootfs/piece");
+    for runsc in runscs() {
+        let overlay = if has_systrap(&lab, &runsc) { "--overlay2=root:memory" } else { "--overlay" };
+        let script = "for piece in /piece00 /piece01 /piece02; do cat $piece >> /bin/app; cat /bin/sh > /between$$.${piece#/}; done
+            chmod +x /bin/app; exec /bin/app";
+        let sandbox = lab.container(&format!("{runsc} {overlay}"), script);
+        lab.sh(&format!("perfmap-gen explain --pid {}", sandbox.sentry())).prints("pieces of the sandbox's memory");
+        profile(&lab, &sandbox, "", |names| _ = names.assert_split_of("three_quarters", "one_quarter", 96.0));
     }
 }
 
@@ -288,6 +299,8 @@ fn the_kvm_platform_gets_a_clear_message() {
     lab.sh("cc $F/split.c -o app");
     let sentry = lab.start("-a runsc-sandbox ./app 120000 --platform=kvm boot sandbox");
     lab.sh(&format!("perfmap-gen --pid {}", sentry.pid)).says("only the sentry can be named");
+    let sentry = lab.start("-a runsc-sandbox ./app 120000 --platform slimvm boot sandbox");
+    lab.sh(&format!("perfmap-gen --pid {}", sentry.pid)).says("slimvm platform");
 }
 
 #[test]

@@ -3,6 +3,7 @@
 mod agreement;
 mod compatibility;
 mod differential;
+mod engines;
 mod evidence;
 mod gvisor;
 mod hidden;
@@ -14,6 +15,7 @@ mod map;
 mod profiler;
 mod recordings;
 mod runtimes;
+mod scoreboard;
 mod store;
 mod support;
 mod symbols;

@@ -25,25 +25,21 @@ type Key<'a> = (Span<ProcessAddr>, u64, &'a [u8]);
 struct Met {
     first: u64,
     last: u64,
-    /// The walk before the first, and whether anything was unloaded between the two.
-    before: Option<(u64, bool)>,
 }
 
 fn sightings<'a>(texts: &'a [Text], scope: &Scope<'_>) -> FxHashMap<Key<'a>, Met> {
     let mut all = FxHashMap::<_, Met>::default();
     let mut note = |(key, met): (Key<'a>, Met), last: u64| {
         let known = all.entry(key).or_insert(met);
-        *known = Met { last: known.last.max(last), ..if met.first < known.first { met } else { *known } };
+        *known = Met { first: known.first.min(met.first), last: known.last.max(last) };
     };
     for (text, series) in texts.iter().flat_map(|text| text.series.iter().map(move |series| (text, series))) {
         let (mut present, mut at, mut last) = (FxHashMap::default(), 0, 0);
         for arrival in series {
             let Some(changes) = text.bytes.get(at..arrival.end as usize) else { break };
             let time = |time: i64| (scope.of_ours)(&arrival.clocks, time);
-            let before = arrival.after.map(|after| time(after).map_or(0, |time| time.start));
-            let before = before.map(|before| (before, changes.starts_with(b"-")));
-            (at, last) = (arrival.end as usize, before.map_or(last, |(before, _)| before));
-            let met = Met { first: time(arrival.by).map_or(u64::MAX, |time| time.end), last: 0, before };
+            (at, last) = (arrival.end as usize, arrival.after.and_then(time).map_or(last, |time| time.start));
+            let met = Met { first: time(arrival.by).map_or(u64::MAX, |time| time.end), last: 0 };
             for (sign, rest) in lines(changes).map(word) {
                 let ((start, rest), mut numbers) = (word(rest), [0; 2]);
                 let name = numbers.iter_mut().fold(rest, |rest, number| {
@@ -79,21 +75,20 @@ pub(super) fn layer(texts: &[Text], scope: &Scope<'_>) -> Rc<Layer> {
         .map(|((span, ..), _)| *span)
         .reduce(|hull, span| Span { start: hull.start.min(span.start), end: hull.end.max(span.end) });
     let mut names = Vec::new();
-    let claims = all.iter().map(|&((span, id, raw), Met { first, last, before })| {
+    let claims = all.iter().map(|&((span, id, raw), Met { first, last })| {
         let (start, spelled) = (
             names.len() as u32,
             str::from_utf8(raw).ok().filter(|_| id != 0).and_then(|raw| spelling::spell(raw, scope.demangle)),
         );
         names.extend(spelled.as_ref().map_or(raw, |name| name.as_bytes()));
         let is_lasting = is_calm || (id == 0 && (raw == b"Interpreter" || raw.starts_with(b"StubRoutines")));
-        let (after, is_doubtful) = before.filter(|_| !is_lasting).unwrap_or((0, !is_lasting));
         let until = if is_lasting && last == end { u64::MAX } else { last.saturating_add(1) };
         Claim {
             function: Function { span, name: start..names.len() as u32, ..Function::default() },
-            after,
+            after: 0,
             by: first,
             until,
-            is_doubtful,
+            is_doubtful: !is_lasting,
         }
     });
     let claims = claims.filter(|claim| claim.by >= scope.life.start).collect();

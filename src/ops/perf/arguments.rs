@@ -4,6 +4,7 @@ use crate::id::Pid;
 use std::ffi::{OsStr, OsString};
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
 
 /// The options of one perf command that take a value.
 pub(super) struct Grammar {
@@ -34,7 +35,7 @@ pub(super) const RECORD: Grammar = Grammar {
     has_workload: true,
 };
 pub(super) const TOP: Grammar =
-    Grammar { short: "ecptCkmrdfFEsujGMw", attached: "", long: "pid tid", has_workload: false };
+    Grammar { short: "ecptCkmrdfFEsujGMw", attached: "", long: "pid tid event cgroup uid", has_workload: false };
 /// `report`, `script` and `annotate`. The letters that take a value in only some are left out:
 /// mistaking a value for an option is the rarer accident.
 pub(super) const READ: Grammar =
@@ -133,6 +134,28 @@ impl Arguments {
         *self = Self::parse(all, self.grammar);
     }
 
+    /// Adds options after the others.
+    pub fn add(&mut self, words: impl IntoIterator<Item = OsString>) {
+        let (mut all, end) =
+            (self.words.clone(), self.options.iter().map(|option| option.words.end).max().unwrap_or(0));
+        all.splice(end..end, words);
+        *self = Self::parse(all, self.grammar);
+    }
+
+    /// Samples these cgroups. perf takes one for each event, so several make it repeat the events.
+    pub fn limit_to(&mut self, cgroups: &[PathBuf]) {
+        let given = self.options.iter().filter(|option| matches!(&*option.name, "e" | "event"));
+        let given: Vec<_> = given.filter_map(|option| option.value.clone()).collect();
+        let events = if given.is_empty() { "cycles".into() } else { given.join(",".as_ref()) };
+        // A comma between slashes parts an event's terms.
+        let commas =
+            events.as_bytes().split(|&byte| byte == b'/').step_by(2).flatten().filter(|&&byte| byte == b',').count();
+        let each = if cgroups.len() > 1 { commas + 1 } else { 1 };
+        let names: Vec<_> = cgroups.iter().flat_map(|cgroup| std::iter::repeat_n(cgroup.as_os_str(), each)).collect();
+        let more = (usize::from(!given.is_empty())..cgroups.len()).flat_map(|_| ["--event".into(), events.clone()]);
+        self.add(more.chain(["--all-cpus".into(), "--cgroup".into(), names.join(",".as_ref())]));
+    }
+
     pub fn words(&self) -> &[OsString] {
         &self.words
     }
@@ -165,6 +188,20 @@ mod tests {
         }
         assert!(!parse("-p 1 --", &RECORD).has_workload);
         assert!(!parse("-F 99 ls -a", &RECORD).has(["a", "all-cpus"]));
+    }
+
+    #[test]
+    fn each_cgroup_gets_every_event() {
+        let limited = |line: &str, cgroups: &[&str]| {
+            let mut arguments = parse(line, &RECORD);
+            arguments.limit_to(&cgroups.iter().map(PathBuf::from).collect::<Vec<_>>());
+            arguments.words().join(" ".as_ref())
+        };
+        assert_eq!(limited("-g -- sleep 1", &["a"]), "-g --event cycles --all-cpus --cgroup a -- sleep 1");
+        assert_eq!(
+            limited("-e cs -ecpu/x,y/ ls", &["a", "b"]),
+            "-e cs -ecpu/x,y/ --event cs,cpu/x,y/ --all-cpus --cgroup a,a,b,b ls"
+        );
     }
 
     #[test]

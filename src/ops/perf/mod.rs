@@ -6,11 +6,13 @@ mod top;
 
 use super::Outcome;
 use crate::env::{Env, Settings};
-use crate::error::{Context, Result};
+use crate::error::{Context, Error, Result};
 use crate::evidence;
 use crate::id::Pid;
 use crate::process::Process;
+use crate::process::cgroup::Cgroup;
 use crate::process::gvisor::Sandbox;
+use crate::process::select::Selector;
 use crate::recording::Recording;
 use crate::stock_perf::{self, Prepared, Route, launch};
 use crate::sys::atomic::{self, cannot_write};
@@ -20,10 +22,34 @@ use std::os::fd::BorrowedFd;
 use std::path::{Path, PathBuf};
 
 const PID: [&str; 2] = ["p", "pid"];
+const CGROUP: [&str; 2] = ["G", "cgroup"];
 
 /// Without a file name, perf uses this stream if it is a pipe.
 fn is_pipe(stream: BorrowedFd<'_>) -> bool {
     rustix::fs::fstat(stream).is_ok_and(|stat| rustix::fs::FileType::from_raw_mode(stat.st_mode).is_fifo())
+}
+
+/// Turns our selector into perf's own options, and returns the processes that it selects.
+fn select(env: &Env, selector: &Selector, arguments: &mut Arguments) -> Result<Vec<Process>> {
+    if selector.is_empty() {
+        return Ok(Vec::new());
+    } else if [PID, ["t", "tid"], ["u", "uid"], CGROUP].into_iter().any(|option| arguments.has(option)) {
+        return Err(Error::usage("both perfmap-gen and perf are given a target")
+            .help("give the selectors before perf's command, or perf's -p, -t, -u or -G after it"));
+    }
+    let processes = super::targets::processes(env, selector, true)?;
+    let cgroups = super::targets::cgroups(selector, &processes);
+    match cgroups.and_then(|all| all.iter().map(|(path, _)| Cgroup::name_for_perf(path)).collect::<Option<Vec<_>>>()) {
+        _ if selector.all => arguments.add(["--all-cpus".into()]),
+        Some(cgroups) => arguments.limit_to(&cgroups),
+        None => {
+            let pids: Vec<_> = processes.iter().map(|process| process.id.pid.to_string()).collect();
+            arguments.set(PID, Some(pids.join(",").as_ref()));
+            return Ok(Vec::new());
+        }
+    }
+    processes.iter().for_each(crate::observe::warn_of_platform);
+    Ok(processes)
 }
 
 /// The processes that `-p` and `-t` name. A sentry in `-p` gets its stubs added, there too.
@@ -74,11 +100,18 @@ fn read(settings: &Settings, subcommand: &OsStr, words: Vec<OsString>) -> Result
     launch::run(&env, &mut launch::command(&env, subcommand, arguments.words()), None).map(Outcome::Like)
 }
 
-pub(crate) fn run(settings: &Settings, subcommand: &OsStr, words: Vec<OsString>) -> Result<Outcome> {
+pub(crate) fn run(
+    settings: &Settings,
+    selector: Selector,
+    subcommand: &OsStr,
+    words: Vec<OsString>,
+) -> Result<Outcome> {
     match subcommand.to_str() {
+        Some("record") => record::run(&Env::new(settings)?, selector, Arguments::parse(words, &arguments::RECORD)),
+        Some("top") => top::run(&Env::new(settings)?, &selector, Arguments::parse(words, &arguments::TOP)),
+        _ if !selector.is_empty() => Err(Error::usage("selectors work with `perf record` and `perf top`")
+            .help("to filter a recording by container or pod, use `perfmap-gen report --container` or `--pod`")),
         Some("report" | "script" | "annotate") => read(settings, subcommand, words),
-        Some("record") => record::run(&Env::new(settings)?, Arguments::parse(words, &arguments::RECORD)),
-        Some("top") => top::run(&Env::new(settings)?, Arguments::parse(words, &arguments::TOP)),
         _ => {
             let env = Env::new(settings)?;
             launch::run(&env, &mut launch::command(&env, subcommand, &words), None).map(Outcome::Like)

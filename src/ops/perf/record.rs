@@ -2,15 +2,16 @@
 
 use super::super::Outcome;
 use super::arguments::Arguments;
-use super::{is_pipe, targets};
+use super::{CGROUP, is_pipe, select, targets};
 use crate::env::Env;
 use crate::error::{Context, Result};
 use crate::id::Stamp;
 use crate::log;
 use crate::perfdata::header;
 use crate::process::Process;
+use crate::process::cgroup::Cgroup;
 use crate::process::gvisor::Sandbox;
-use crate::process::select::{Cgroup, Selector};
+use crate::process::select::Selector;
 use crate::recording::timeline::{LATEST, Timeline};
 use crate::recording::{MAIN_PART, switched_files};
 use crate::stock_perf::{self, Route, launch};
@@ -64,21 +65,40 @@ fn warn_of_missed_stubs(sandboxes: &[Sandbox], timeline: &Timeline, since: i64) 
     }
 }
 
-pub(super) fn run(env: &Env, mut arguments: Arguments) -> Result<Outcome> {
-    let mut processes = targets(env, &mut arguments);
-    let sandboxes: Vec<_> = processes.iter().filter_map(Sandbox::of_sentry).collect();
-    let names = arguments.value(["G", "cgroup"]).and_then(|names| names.to_str()).unwrap_or_default();
-    let cgroups: Vec<_> =
-        names.split(',').filter(|name| !name.is_empty()).filter_map(|name| Cgroup::find(name.as_ref()).ok()).collect();
+/// What perf's own options select, where that is more than its targets and its workload.
+fn selected_by_perf(env: &Env, arguments: &Arguments, has_targets: bool) -> Selector {
+    let names = arguments.value(CGROUP).and_then(|names| names.to_str()).unwrap_or_default();
+    let cgroups: Vec<_> = names
+        .split(',')
+        .filter(|name| !name.is_empty())
+        .filter_map(|name| Cgroup::find(&env.proc, name.as_ref()).ok())
+        .collect();
     let broad = [["a", "all-cpus"], ["C", "cpu"], ["u", "uid"]].into_iter().any(|option| arguments.has(option))
         || !arguments.has_workload;
-    let has_targets = arguments.has(super::PID) || arguments.has(["t", "tid"]);
-    let selector = Selector {
+    Selector {
         all: broad && !has_targets && cgroups.is_empty() && !arguments.has(["h", "help"]),
         cgroups,
         ..Selector::default()
-    };
-    processes.extend(selector.list(&env.proc, false)?);
+    }
+}
+
+pub(super) fn run(env: &Env, mut selector: Selector, mut arguments: Arguments) -> Result<Outcome> {
+    let (mut processes, named) = (select(env, &selector, &mut arguments)?, targets(env, &mut arguments));
+    let sandboxes: Vec<_> = named.iter().filter_map(Sandbox::of_sentry).collect();
+    let has_targets =
+        arguments.has(super::PID) || arguments.has(["t", "tid"]) || !(selector.is_empty() || selector.all);
+    if selector.is_empty() {
+        selector = selected_by_perf(env, &arguments, has_targets);
+        processes = selector.list(&env.proc, false)?;
+    } else if !named.is_empty() {
+        selector = Selector::default();
+    }
+    let left_out: Vec<_> = named
+        .iter()
+        .flat_map(Process::children)
+        .filter(|child| !named.iter().any(|process| process.slot == *child))
+        .collect();
+    processes.extend(named);
     let default = if is_pipe(rustix::stdio::stdout()) { "-" } else { "perf.data" };
     let output = PathBuf::from(arguments.value(["o", "output"]).unwrap_or(default.as_ref()));
 
@@ -121,7 +141,13 @@ pub(super) fn run(env: &Env, mut arguments: Arguments) -> Result<Outcome> {
             Ok(())
         };
         match stock_perf::in_place(env, path, Route::Cache, check) {
-            Ok(summary) if arguments.has(["q", "quiet"]) => drop(summary),
+            Ok(summary) if summary.samples == 0 && !left_out.is_empty() => log::warn(format!(
+                "{} has no samples: the process was idle, and -p leaves out its {}; select with \
+                 `perfmap-gen perf --pid` or `--container`, which take them too",
+                path.display(),
+                crate::text::count(left_out.len(), "child process")
+            )),
+            Ok(summary) if summary.samples > 0 && arguments.has(["q", "quiet"]) => {}
             Ok(summary) => summary.tell(&path.display().to_string()),
             Err(error) => log::error(&error.detail(format!("{} is as perf left it", path.display()))),
         }

@@ -5,7 +5,7 @@
 
 use super::super::Outcome;
 use super::arguments::Arguments;
-use super::{PID, targets};
+use super::{PID, select, targets};
 use crate::addr::overlapping;
 use crate::env::Env;
 use crate::error::{Context, Result};
@@ -68,9 +68,11 @@ impl Shadows<'_> {
     }
 }
 
-pub(super) fn run(env: &Env, mut arguments: Arguments) -> Result<Outcome> {
-    let mut processes = targets(env, &mut arguments);
-    let everyone = !arguments.has(PID) && !arguments.has(["t", "tid"]) && !arguments.has(["h", "help"]);
+pub(super) fn run(env: &Env, selector: &Selector, mut arguments: Arguments) -> Result<Outcome> {
+    let mut processes = select(env, selector, &mut arguments)?;
+    processes.extend(targets(env, &mut arguments));
+    let everyone =
+        selector.is_empty() && !arguments.has(PID) && !arguments.has(["t", "tid"]) && !arguments.has(["h", "help"]);
     processes.extend(Selector { all: everyone, ..Selector::default() }.list(&env.proc, false)?);
     let mut observer = Observer::default();
     let mut all: Vec<_> = processes

@@ -3,7 +3,7 @@
 pub(crate) mod sampler;
 mod writer;
 
-use super::{Outcome, print_json};
+use super::{Outcome, print_json, targets};
 use crate::env::Env;
 use crate::error::{Context, Error, Result, cause};
 use crate::log;
@@ -42,35 +42,21 @@ pub(crate) struct Request {
     pub json: bool,
 }
 
-fn target(selector: &Selector, processes: &[Process]) -> Result<Target> {
-    // Only version 2, and version 1's perf_event hierarchy, can be sampled as a whole.
-    let can_sample = |folder: &&PathBuf| {
-        folder.join("cgroup.controllers").exists() || folder.starts_with("/sys/fs/cgroup/perf_event")
-    };
-    let folders = selector
-        .cgroups
-        .iter()
-        .map(|cgroup| Some(std::fs::File::open(cgroup.folders.iter().find(can_sample)?).ok()?.into()));
-    let only_cgroups = selector.pids.is_empty() && selector.containers.is_empty() && selector.names.is_empty();
-    Ok(match folders.collect::<Option<Vec<_>>>() {
+fn target(selector: &Selector, processes: &[Process]) -> Target {
+    match targets::cgroups(selector, processes) {
         _ if selector.all => Target::Everyone,
-        Some(folders) if only_cgroups && !folders.is_empty() => Target::Cgroups(folders),
-        _ if !selector.is_open() && selector.pids.is_empty() => Target::Children,
-        _ if processes.is_empty() => {
-            return Err(
-                Error::new("no running process is selected").help("check the selector, or start the program first")
-            );
-        }
-        _ => Target::Threads(Events::threads_of(processes)),
-    })
+        _ if selector.is_empty() => Target::Children,
+        Some(cgroups) => Target::Cgroups(cgroups.into_iter().map(|(_, folder)| folder).collect()),
+        None => Target::Threads(Events::threads_of(processes)),
+    }
 }
 
 /// Starts sampling what runs already, and returns the processes as they are after that, so that
 /// nothing that is mapped in between goes unrecorded.
 fn attach(env: &Env, request: &Request) -> Result<(Vec<Process>, Target, Sampler)> {
-    let (mut processes, mut tries) = (request.selector.list(&env.proc, false)?, 0..8);
+    let (mut processes, mut tries) = (targets::processes(env, &request.selector, false)?, 0..8);
     loop {
-        let target = target(&request.selector, &processes)?;
+        let target = target(&request.selector, &processes);
         let sampler = Sampler::open(&request.events, request.rate, request.call_graph, &target, request.pages)?;
         if !matches!(target, Target::Children) {
             sampler.events.enable().context(|| "cannot start sampling".into())?;

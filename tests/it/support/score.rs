@@ -77,7 +77,7 @@ impl Lab {
     pub fn score_by_comm(&self, options: &str) -> Score {
         let mut score = Score::default();
         for (comm, _, function, library) in self.rows(options) {
-            if comm.starts_with("phase") && is_jit(&library) && !function.contains(" System.") {
+            if comm.starts_with("phase") && is_jit(&library) && !function.contains("[System.") {
                 // The loop that calls it is JIT code too.
                 let is_caller = ["phase ", "Phases", "::run:"].iter().any(|caller| function.contains(caller));
                 score.add(&function, function.contains(&comm) || is_caller);
