@@ -1,5 +1,6 @@
 //! Identities of files and processes.
 
+use crate::addr::ProcessAddr;
 use serde::{Deserialize, Serialize};
 use std::fmt;
 
@@ -271,5 +272,20 @@ pub(crate) struct Boot {
     pub os_release: String,
     pub kernel_build_id: Option<BuildId>,
     /// Where KASLR put the kernel, if we may know.
-    pub kernel_text: Option<crate::addr::ProcessAddr>,
+    pub kernel_text: Option<ProcessAddr>,
+    #[serde(default)]
+    pub kernel_stext: Option<ProcessAddr>,
+}
+
+impl Boot {
+    /// The symbols that a recording may give the kernel's place by, best first. arm64 may list no `_text`.
+    pub fn kernel_bases(&self) -> impl Iterator<Item = (&'static str, ProcessAddr)> + use<> {
+        [("_text", self.kernel_text), ("_stext", self.kernel_stext)]
+            .into_iter()
+            .filter_map(|(name, at)| Some((name, at?)))
+    }
+
+    pub fn kernel_base(&self) -> Option<(&'static str, ProcessAddr)> {
+        self.kernel_bases().next()
+    }
 }

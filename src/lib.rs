@@ -41,6 +41,7 @@ mod symbols;
 
 mod history;
 mod jit;
+mod module;
 mod placement;
 mod recording;
 

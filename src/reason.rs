@@ -48,6 +48,8 @@ pub enum Reason {
     Contested,
     /// The code was compiled ahead of time into a .NET assembly, which has no ELF symbols.
     Assembly,
+    /// Kernel code that came at run time: a seccomp filter, or a module or BPF program that nothing saw.
+    UnseenKernelCode,
 }
 
 /// The likely cause of an empty recording.
@@ -119,6 +121,10 @@ impl Reason {
             Self::OtherUser => (
                 "the binary is not here, and perf's cache of the user who recorded may not be read",
                 "run this as that user (with sudo), or give a copy of the cache with --buildid-dir",
+            ),
+            Self::UnseenKernelCode => (
+                "the kernel code came at run time: a seccomp filter, or a module or BPF program that nothing saw",
+                "a seccomp filter has no name to get; for the others, record with `perfmap-gen perf record`, and without --no-bpf-event",
             ),
             Self::KernelHidden => (
                 "kernel addresses read as zero (kernel.kptr_restrict)",

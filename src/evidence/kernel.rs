@@ -1,12 +1,14 @@
 //! Kernel addresses. KASLR moves the kernel at each boot, so symbols from the wrong one give
 //! names that look right and are not.
 
-use crate::addr::{Address, ElfAddr, ProcessAddr};
+use super::Memo;
+use crate::addr::{Address, ElfAddr, ProcessAddr, Span};
 use crate::elf::Elf;
 use crate::env::Env;
 use crate::error::{Context, Error, Result};
 use crate::log;
 use crate::perfdata::features::KERNEL;
+use crate::perfdata::record::FileId;
 use crate::reason::Reason;
 use crate::recording::timeline::{MapId, Timeline};
 use crate::replay::Replay;
@@ -56,21 +58,23 @@ pub(crate) struct Kernel<'a> {
     env: &'a Env,
     replay: &'a Replay<'a>,
     symbols: OnceCell<std::result::Result<Symbols, Reason>>,
+    modules: Memo<MapId, std::result::Result<Arc<SymbolTable>, Reason>>,
 }
 
-/// `/lib/modules/…/nf-nat.ko.xz` as kallsyms calls it: `[nf_nat]`.
-fn module_name(path: &Name) -> Name {
-    let base = path.base();
-    let Some(end) = memchr::memmem::find(&base, b".ko") else { return base };
-    Name::new(
-        [&b"["[..], &base[..end].iter().map(|&byte| if byte == b'-' { b'_' } else { byte }).collect::<Vec<_>>(), b"]"]
-            .concat(),
-    )
+/// The library of kernel code that is in no list.
+const UNLISTED: &str = "[seccomp or unlisted code]";
+
+/// The functions of a module at `span`, by their distance from its start.
+fn relative(table: &SymbolTable, span: Span<ProcessAddr>) -> SymbolTable {
+    let own = table.entries().iter().filter(|entry| span.contains(ProcessAddr(entry.span.start.0)));
+    SymbolTable::new(own.map(|entry| {
+        (Span::sized(ElfAddr(entry.span.start.0 - span.start.0), entry.span.len()), table.name(entry), entry.source)
+    }))
 }
 
 impl<'a> Kernel<'a> {
     pub fn new(env: &'a Env, replay: &'a Replay<'a>, flags: &KernelFlags) -> Result<Self> {
-        let kernel = Self { env, replay, symbols: OnceCell::new() };
+        let kernel = Self { env, replay, symbols: OnceCell::new(), modules: Memo::default() };
         let open = |path: &PathBuf| Root::HOST.open(path).context(|| format!("cannot open {}", path.display()));
         let given = match (&flags.vmlinux, &flags.kallsyms) {
             (Some(path), _) => kernel.of_image(
@@ -145,7 +149,7 @@ impl<'a> Kernel<'a> {
             let mut symbols = crate::text::lines(text).filter_map(crate::symbols::kallsyms::parse_line);
             symbols.find(|line| *line.name == *recorded.symbol).is_some_and(|line| line.addr.0 == recorded.base.0)
         };
-        running.chain(stored).chain(cached).flatten().find(in_place).ok_or(match current.kernel_text {
+        running.chain(stored).chain(cached).flatten().find(in_place).ok_or(match current.kernel_base() {
             _ if !provenance.is_same_kernel(current) => Reason::OtherKernel,
             Some(_) => Reason::OtherBoot,
             None => Reason::KernelHidden,
@@ -153,16 +157,41 @@ impl<'a> Kernel<'a> {
     }
 
     pub fn build_id(&self) -> Option<crate::id::BuildId> {
-        self.replay.provenance().kernel_build_id
+        let (provenance, current) = (self.replay.provenance(), &self.replay.evidence.machine().boot);
+        provenance.kernel_build_id.or(current.kernel_build_id.filter(|_| self.replay.is_local()))
     }
 
     fn symbols(&self) -> std::result::Result<&Symbols, Reason> {
         let symbols =
             self.symbols.get_or_init(|| self.kallsyms().map(|text| Symbols::of_list(&Kallsyms::parse(&text), 0)));
-        symbols
-            .as_ref()
-            .map_err(|&reason| reason)
-            .inspect_err(|reason| log::warn(format!("kernel frames stay unknown: {reason}; {}", reason.advice())))
+        symbols.as_ref().map_err(|&reason| reason)
+    }
+
+    /// The functions of a module, by their distance from its start.
+    pub fn module(&self, id: MapId) -> std::result::Result<Arc<SymbolTable>, Reason> {
+        let record = &self.replay.timeline().map(id).record;
+        let name = crate::module::name_of(&record.name);
+        self.modules.get(id, || {
+            if let FileId::Build(ours) = record.file
+                && ours.is_derived()
+            {
+                return Ok(self.replay.evidence.entry(ours).ok_or(Reason::OtherMachine)?.table().clone());
+            }
+            let table = match self.replay.module_symbols(id) {
+                Some(lines) => relative(&Kallsyms::parse(lines?.as_bytes()).table(&name), record.span),
+                None => {
+                    // A module that was loaded again since is elsewhere.
+                    let in_place = |table: &&SymbolTable| {
+                        table
+                            .entries()
+                            .first()
+                            .is_some_and(|first| record.span.contains(ProcessAddr(first.span.start.0)))
+                    };
+                    relative(self.symbols()?.modules.get(&name).filter(in_place).ok_or(Reason::OtherBoot)?, record.span)
+                }
+            };
+            Ok(Arc::new(table))
+        })
     }
 
     /// What holds a kernel address, and its function there with that function's address.
@@ -171,9 +200,7 @@ impl<'a> Kernel<'a> {
         map: Option<MapId>,
         addr: ProcessAddr,
     ) -> (Name, std::result::Result<(String, ProcessAddr), Reason>) {
-        let record = map
-            .map(|map| &self.replay.timeline().map(map).record)
-            .filter(|record| !record.name.starts_with(KERNEL.as_bytes()));
+        let mapped = map.map(|map| (map, self.replay.timeline().map(map)));
         let find = |table: &SymbolTable, shift: u64| {
             let entry = table.find(ElfAddr(addr.0.wrapping_sub(shift))).ok_or(Reason::NoSymbol)?;
             Ok((
@@ -181,23 +208,38 @@ impl<'a> Kernel<'a> {
                 ProcessAddr(entry.span.start.0.wrapping_add(shift)),
             ))
         };
-        match record.map(|record| (record, record.name.strip_prefix(Timeline::SYMBOL))) {
-            Some((_, Some([]))) => (Name::new(KERNEL), Err(Reason::NotMapped)),
-            Some((record, Some(name))) => (Name::new("[bpf]"), Ok((Name::new(name).to_string(), record.span.start))),
-            Some((record, None)) => {
-                let module = module_name(&record.name);
-                let table = self.symbols().and_then(|symbols| symbols.modules.get(&module).ok_or(Reason::OtherBoot));
-                // A module that was loaded again since is elsewhere.
-                let in_place = |table: &&SymbolTable| {
-                    table.entries().first().is_some_and(|first| record.span.contains(ProcessAddr(first.span.start.0)))
-                };
+        match mapped.map(|(id, mapped)| (id, mapped, mapped.record.name.strip_prefix(Timeline::SYMBOL))) {
+            Some((.., Some([]))) => (Name::new(UNLISTED), Err(Reason::UnseenKernelCode)),
+            Some((_, mapped, Some(name))) => {
+                (Name::new("[bpf]"), Ok((Name::new(name).to_string(), mapped.record.span.start)))
+            }
+            Some((id, mapped, None)) if mapped.is_module() => {
+                let record = &mapped.record;
                 (
-                    module.clone(),
-                    table.and_then(|table| find(Some(table).filter(in_place).ok_or(Reason::OtherBoot)?, 0)),
+                    crate::module::name_of(&record.name),
+                    self.module(id).and_then(|table| find(&table, record.span.start.0)),
                 )
             }
-            None => (Name::new(KERNEL), self.symbols().and_then(|symbols| find(&symbols.core, symbols.shift))),
+            _ => {
+                let warn =
+                    |reason: &Reason| log::warn(format!("kernel frames stay unknown: {reason}; {}", reason.advice()));
+                match self.symbols().inspect_err(warn).and_then(|symbols| find(&symbols.core, symbols.shift)) {
+                    Err(Reason::NoSymbol) if !self.is_in_image(addr) => {
+                        (Name::new(UNLISTED), Err(Reason::UnseenKernelCode))
+                    }
+                    found => (Name::new(KERNEL), found),
+                }
+            }
         }
+    }
+
+    fn is_in_image(&self, addr: ProcessAddr) -> bool {
+        self.symbols().is_ok_and(|Symbols { core, shift, .. }| {
+            let ends = core.entries().first().zip(core.entries().last());
+            ends.is_some_and(|(first, last)| {
+                (first.span.start.0..last.span.end.0).contains(&addr.0.wrapping_sub(*shift))
+            })
+        })
     }
 
     /// The other names of the function at `start`.

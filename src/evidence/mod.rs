@@ -12,9 +12,10 @@ use crate::id::{Boot, BuildId, Digest, Pid, ProcessId};
 use crate::jit::Log;
 use crate::locate::{Query, Surroundings, examine, merged};
 use crate::log;
+use crate::module::ModuleChange;
 use crate::observe::{Observation, mention};
 use crate::placement::Placement;
-use crate::process::{Process, boot};
+use crate::process::{Process, boot, modules};
 use crate::reason::{Attempt, Miss, Reason};
 use crate::recording::Session;
 use crate::recording::timeline::LATEST;
@@ -245,6 +246,16 @@ impl Evidence for Gatherer<'_> {
 
     fn merged_logs(&self, pid: Pid) -> Vec<Log> {
         self.env.merged.for_pid(pid)
+    }
+
+    fn module_changes(&self, wanted: &dyn Fn(&Boot) -> bool) -> Vec<ModuleChange> {
+        let latest = self.boots().iter().filter(|(boot, ..)| wanted(boot)).max_by_key(|(boot, ..)| boot.booted);
+        let Some((boot, folder, _)) = latest else { return Vec::new() };
+        let (mut changes, current) = (Store::module_changes(folder), &self.machine().boot);
+        if boot.id == current.id && current.kernel_base().is_some() && !changes.is_empty() {
+            changes.extend(modules::change(&self.env.proc, &changes, &modules::loaded(&self.env.proc)));
+        }
+        changes
     }
 
     fn forget(&mut self) {

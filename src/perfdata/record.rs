@@ -236,11 +236,17 @@ pub(crate) fn write_comm(out: &mut Vec<u8>, pid: Pid, tid: Pid, name: &[u8], tra
     put_record(out, kind::COMM, 2, &[&words(&[pair(pid, tid)]), &padded(name, 8), trailer]);
 }
 
+fn write_symbol(out: &mut Vec<u8>, span: Span<ProcessAddr>, flags: u16, name: &[u8], trailer: &[u8]) {
+    const BPF: u32 = 1;
+    let fields = words(&[span.start.0, pair(span.len() as u32, BPF | u32::from(flags) << 16)]);
+    put_record(out, kind::KSYMBOL, 0, &[&fields, &padded(name, 8), trailer]);
+}
+
 pub(crate) fn write_bpf_symbol(out: &mut Vec<u8>, span: Span<ProcessAddr>, name: &[u8], trailer: &[u8]) {
-    put_record(
-        out,
-        kind::KSYMBOL,
-        0,
-        &[&words(&[span.start.0, pair(span.len() as u32, 1)]), &padded(name, 8), trailer],
-    );
+    write_symbol(out, span, 0, name, trailer);
+}
+
+/// perf forgets the kernel mapping that starts there, a module's too.
+pub(crate) fn write_symbol_removal(out: &mut Vec<u8>, span: Span<ProcessAddr>, trailer: &[u8]) {
+    write_symbol(out, span, 1, b"module", trailer);
 }

@@ -19,16 +19,24 @@ pub(crate) fn id(proc: &Proc) -> String {
 }
 
 pub(crate) fn current(proc: &Proc) -> Boot {
-    // `_text` is near the top, and reading all of the list takes a tenth of a second.
+    // Both are near the top, and reading all of the list takes a tenth of a second.
     let head = proc.file("kallsyms").into_iter().flat_map(|file| BufReader::with_capacity(2048, file).split(b'\n'));
-    let text = head.map_while(Result::ok).take(4096).find_map(|line| {
-        kallsyms::parse_line(&line).filter(|symbol| symbol.name == b"_text").map(|symbol| ProcessAddr(symbol.addr.0))
-    });
+    let (mut text, mut stext) = (None, None);
+    for line in head.map_while(Result::ok).take(4096) {
+        let Some(symbol) = kallsyms::parse_line(&line) else { continue };
+        match symbol.name {
+            b"_text" => text = Some(ProcessAddr(symbol.addr.0)),
+            b"_stext" => stext = Some(ProcessAddr(symbol.addr.0)),
+            _ if stext.is_some_and(|stext| stext.0 == 0 || stext.0 < symbol.addr.0) => break,
+            _ => {}
+        }
+    }
     Boot {
         id: id(proc),
         booted: crate::sys::clock::booted(),
         os_release: rustix::system::uname().release().to_string_lossy().into_owned(),
         kernel_build_id: crate::elf::build_id_in_notes(&std::fs::read("/sys/kernel/notes").unwrap_or_default()),
         kernel_text: text.filter(|text| text.0 != 0),
+        kernel_stext: stext.filter(|stext| stext.0 != 0),
     }
 }

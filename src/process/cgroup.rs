@@ -11,8 +11,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
-/// Where the hierarchies are mounted for us, and for the host if we share its pids.
-const MOUNTS: [&str; 2] = ["/sys/fs/cgroup", "/proc/1/root/sys/fs/cgroup"];
+const MOUNT: &str = "/sys/fs/cgroup";
 
 #[derive(Clone)]
 pub(crate) struct Cgroup {
@@ -40,19 +39,34 @@ fn own_members(folder: &Path) -> Vec<Pid> {
     list.split(|&byte| byte == b'\n').flat_map(|line| numbers(line, "")).collect()
 }
 
-fn hierarchies(mount: &str) -> Vec<PathBuf> {
-    if is_cgroup(mount.as_ref()) { vec![mount.into()] } else { subfolders(mount.as_ref()).collect() }
+fn hierarchies(mount: &Path) -> Vec<PathBuf> {
+    if is_cgroup(mount) { vec![mount.into()] } else { subfolders(mount).collect() }
 }
 
 /// The hierarchy that perf events go by: version 1's own for them, or else version 2.
-fn sampled_hierarchy(mount: &str) -> Option<PathBuf> {
-    let mut all = ["perf_event", "unified", ""].into_iter().map(|name| Path::new(mount).join(name));
+fn sampled_hierarchy(mount: &Path) -> Option<PathBuf> {
+    let mut all = ["perf_event", "unified", ""].into_iter().map(|name| mount.join(name));
     all.find(|folder| is_cgroup(folder))
 }
 
-fn is_in_private_namespace() -> bool {
+/// Whether the process with this folder in /proc has the host's cgroup namespace.
+fn is_in_first_namespace(process: &Path) -> Option<bool> {
     const FIRST: u64 = 0xefff_fffb;
-    std::fs::metadata("/proc/self/ns/cgroup").is_ok_and(|namespace| namespace.ino() != FIRST)
+    Some(std::fs::metadata(process.join("ns/cgroup")).ok()?.ino() == FIRST)
+}
+
+fn is_in_private_namespace() -> bool {
+    is_in_first_namespace("/proc/self".as_ref()) == Some(false)
+}
+
+/// Where the hierarchies are mounted for us, and then for the host if we share its pids.
+fn mounts() -> impl Iterator<Item = PathBuf> {
+    let of_host = || {
+        let on_host = subfolders("/proc".as_ref()).filter(|process| is_in_first_namespace(process) == Some(true));
+        on_host.map(|process| process.join(format!("root{MOUNT}"))).find(|mount| sampled_hierarchy(mount).is_some())
+    };
+    let host = std::iter::once_with(move || is_in_private_namespace().then(of_host)?);
+    std::iter::once(MOUNT.into()).chain(host.flatten())
 }
 
 /// The paths of a process's cgroups, one for each hierarchy.
@@ -75,30 +89,31 @@ impl Cgroup {
     /// Takes a folder, or a path as /proc/PID/cgroup shows it.
     pub fn find(proc: &Arc<Proc>, path: &Path) -> Result<Self> {
         let is_above_us = path.components().any(|part| part == Component::ParentDir);
-        let by_path = |mount: &str| -> Vec<_> {
-            let below = hierarchies(mount).into_iter().map(|top| top.join(path.strip_prefix("/").unwrap_or(path)));
+        let by_path = |mount: PathBuf| -> Vec<_> {
+            let below = hierarchies(&mount).into_iter().map(|top| top.join(path.strip_prefix("/").unwrap_or(path)));
             below.filter(|folder| !is_above_us && is_cgroup(folder)).collect()
         };
-        let by_member = |mount: &str| -> Vec<_> {
+        let by_member = |mount: PathBuf| -> Vec<_> {
             let mut all = proc.slots().into_iter().filter_map(|slot| proc.at(slot).ok());
             let member = all.find(|process| paths(process).iter().any(|own| Path::new(own) == path));
             let folders = member
                 .iter()
-                .flat_map(|member| hierarchies(mount).into_iter().filter_map(|top| folder_of(member, &top)));
+                .flat_map(|member| hierarchies(&mount).into_iter().filter_map(|top| folder_of(member, &top)));
             folders.filter(|folder| folder.file_name() == path.file_name()).collect()
         };
         let given = std::iter::once(Some(path.to_owned()).filter(|path| is_cgroup(path)).into_iter().collect());
-        let mut found = given.chain(MOUNTS.into_iter().map(by_path)).chain(MOUNTS.into_iter().map(by_member));
+        let mut found = given.chain(mounts().map(by_path)).chain(mounts().map(by_member));
         found.find(|folders: &Vec<_>| !folders.is_empty()).map(|folders| Self { folders }).ok_or_else(|| {
-            let help = format!("give its folder under {}, or its path from /proc/PID/cgroup", MOUNTS[0]);
+            let help = format!("give its folder under {MOUNT}, or its path from /proc/PID/cgroup");
             Error::new(format!("there is no cgroup {}", path.display())).help(help)
         })
     }
 
     /// The one that perf events would have the process in, and then each above that but the top.
     pub fn around(process: &Process) -> Vec<Self> {
-        let found =
-            MOUNTS.into_iter().filter_map(sampled_hierarchy).find_map(|top| Some((folder_of(process, &top)?, top)));
+        let found = mounts()
+            .filter_map(|mount| sampled_hierarchy(&mount))
+            .find_map(|top| Some((folder_of(process, &top)?, top)));
         let above = found.iter().flat_map(|(folder, top)| folder.ancestors().take_while(move |folder| folder != top));
         above.map(|folder| Self { folders: vec![folder.into()] }).collect()
     }
@@ -106,13 +121,13 @@ impl Cgroup {
     /// Its folder that can be sampled as a whole.
     pub fn sampled_folder(&self) -> Option<PathBuf> {
         let device = |folder: &Path| std::fs::metadata(folder).ok().map(|meta| meta.dev());
-        let sampled: Vec<_> = MOUNTS.into_iter().filter_map(|mount| device(&sampled_hierarchy(mount)?)).collect();
+        let sampled: Vec<_> = mounts().filter_map(|mount| device(&sampled_hierarchy(&mount)?)).collect();
         self.folders.iter().find(|folder| device(folder).is_some_and(|own| sampled.contains(&own))).cloned()
     }
 
     /// That folder as perf's `-G` takes it: from where perf finds the hierarchy mounted.
     pub fn name_for_perf(folder: &Path) -> Option<PathBuf> {
-        let (top, folder) = (sampled_hierarchy(MOUNTS[0])?, std::path::absolute(folder).ok()?);
+        let (top, folder) = (sampled_hierarchy(MOUNT.as_ref())?, std::path::absolute(folder).ok()?);
         let around = || {
             Some(top.components().skip(1).map(|_| Path::new("..")).chain([folder.strip_prefix("/").ok()?]).collect())
         };

@@ -13,10 +13,15 @@ pub(crate) struct Events {
     open: Vec<OwnedFd>,
 }
 
+/// A ring is a power of two of pages, which may have 4K, 16K or 64K each.
+fn pages_in(size: usize, page: usize) -> usize {
+    1 << (size / page).max(1).ilog2()
+}
+
 impl Events {
-    /// Makes rings of up to `pages` pages, which wake the reader once they hold `1 / share` of that,
+    /// Makes rings of up to `size` bytes, which wake the reader once they hold `1 / share` of that,
     /// or any record at all if `share` is `None`.
-    pub fn new(pages: usize, share: Option<usize>) -> io::Result<Self> {
+    pub fn new(size: usize, share: Option<usize>) -> io::Result<Self> {
         let ring = |cpu: u32, pages: usize| {
             // The owner never counts. Being on our own thread, it does not hang up when a target exits.
             let mut owner = Attr::dummy();
@@ -24,7 +29,7 @@ impl Events {
             owner.wake_at(share.map_or(1, |share| (pages * rustix::param::page_size() / share) as u32));
             Ring::new(owner.open(Scope::Thread(0), Some(cpu))?, pages)
         };
-        let (cpus, mut pages) = (perf_event::online_cpus(), pages);
+        let (cpus, mut pages) = (perf_event::online_cpus(), pages_in(size, rustix::param::page_size()));
         loop {
             match cpus.iter().map(|&cpu| ring(cpu, pages)).collect() {
                 Ok(rings) => return Ok(Self { cpus, rings, open: Vec::new() }),
@@ -77,5 +82,16 @@ impl Events {
     /// Appends every record that has come, CPU by CPU.
     pub fn drain(&mut self, out: &mut Vec<u8>) {
         self.rings.iter_mut().for_each(|ring| ring.drain(out));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_ring_has_the_same_size_whatever_a_page_has() {
+        for page in [4 << 10, 16 << 10, 64 << 10] {
+            assert_eq!(super::pages_in(2 << 20, page) * page, 2 << 20);
+            assert_eq!(super::pages_in(1, page), 1);
+        }
     }
 }

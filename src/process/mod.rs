@@ -6,6 +6,7 @@ pub(crate) mod container;
 mod engines;
 pub(crate) mod events;
 pub(crate) mod gvisor;
+pub(crate) mod modules;
 pub(crate) mod procfs;
 pub(crate) mod select;
 pub(crate) mod wanted;

@@ -3,7 +3,7 @@
 //! Only the few records that change an address space are put in time order. Samples can then be
 //! looked up in any order, so they never have to be held or sorted.
 
-use crate::addr::ProcessAddr;
+use crate::addr::{ProcessAddr, Span};
 use crate::id::Pid;
 use crate::lifetime::{Lifetime, Lifetimes};
 use crate::mapping::{Backing, JIT};
@@ -88,6 +88,17 @@ impl Default for Timeline {
         let record = Mmap::new(0, Mode::User, Default::default(), Default::default(), Name::new(JIT), &[]);
         let jit = Mapped { record, time: 0, origin: Origin::default(), image: Self::KERNEL };
         Self { maps, images: vec![Image::default()], lost_records: 0, lost_samples: 0, jit, by_pid, comms }
+    }
+}
+
+impl Mapped {
+    /// Whether it is a kernel module, and not the kernel itself or one symbol.
+    pub fn is_module(&self) -> bool {
+        let name = &self.record.name;
+        self.image == Timeline::KERNEL
+            && (name.starts_with(b"/") || name.starts_with(b"["))
+            && !name.starts_with(b"[kernel.")
+            && !name.base().starts_with(b"vmlinux")
     }
 }
 
@@ -201,6 +212,25 @@ impl Timeline {
             self.add_to(owner, record, 0, origin);
             self.image_mut(owner).maps.rotate_right(1);
         }
+    }
+
+    /// Adds mappings of the kernel that have no record, each from its time on. `None` ends what is there.
+    pub fn restore_kernel(&mut self, mappings: Vec<(u64, Span<ProcessAddr>, Option<Name>)>) -> Vec<MapId> {
+        let first = self.maps.len() as u32;
+        let added: Vec<_> = (first..).take(mappings.len()).map(MapId).collect();
+        for (time, span, name) in mappings {
+            let name = name.unwrap_or(Name::new(Self::SYMBOL));
+            let record = Mmap::new(Pid::MAX, Mode::Kernel, span, Default::default(), name, &[]);
+            self.maps.push(Mapped { record, time, origin: Origin::default(), image: Self::KERNEL });
+        }
+        let (maps, kernel) = (&self.maps, &mut self.images[Self::KERNEL.0 as usize]);
+        kernel.maps.extend(&added);
+        kernel.maps.sort_by_key(|id| maps[id.0 as usize].time);
+        kernel.lifetimes = Lifetimes::default();
+        for (&id, Mapped { record, time, .. }) in kernel.maps.iter().map(|id| (id, &maps[id.0 as usize])) {
+            kernel.lifetimes.insert(record.span, *time, Some(id));
+        }
+        added
     }
 
     fn add_to(&mut self, owner: ImageId, record: Mmap, time: u64, origin: Origin) {

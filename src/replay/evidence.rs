@@ -7,6 +7,7 @@ use crate::elf::Elf;
 use crate::history::History;
 use crate::id::{Boot, BuildId, Digest, FileState, Pid, ProcessId};
 use crate::jit::Log;
+use crate::module::ModuleChange;
 use crate::reason::Miss;
 use crate::symbols::Binary;
 use crate::text::Name;
@@ -91,6 +92,8 @@ pub(crate) trait Evidence {
     fn left_log(&self, path: &Name) -> Option<Left>;
     /// What the user gave for a pid with `--merge`.
     fn merged_logs(&self, pid: Pid) -> Vec<Log>;
+    /// How the modules changed in the latest boot that is `wanted`, up to now if that is the running one.
+    fn module_changes(&self, wanted: &dyn Fn(&Boot) -> bool) -> Vec<ModuleChange>;
     /// Makes the next questions look again, for a recording that is still going on.
     fn forget(&mut self);
 }

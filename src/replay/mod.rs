@@ -10,6 +10,7 @@ mod files;
 pub(crate) mod guests;
 mod jit;
 pub(crate) mod live;
+mod modules;
 mod pool;
 mod provenance;
 mod witness;
@@ -79,14 +80,16 @@ pub(crate) struct Replay<'a> {
     /// The files that each path has stood for in the recording.
     files_at: FxHashMap<Name, FxHashSet<FileId>>,
     verdicts: RefCell<FxHashMap<MapId, Rc<Verdicts>>>,
+    modules: FxHashMap<MapId, Result<Rc<str>, Reason>>,
     indexed: usize,
 }
 
 impl<'a> Replay<'a> {
     pub fn new(session: Session, evidence: impl Evidence + 'a) -> Self {
-        let (known, jits, files_at, verdicts) = Default::default();
-        let mut replay = Self { session, evidence: Box::new(evidence), known, jits, files_at, verdicts, indexed: 0 };
+        let ((known, jits, files_at, verdicts, modules), evidence) = (Default::default(), Box::new(evidence));
+        let mut replay = Self { session, evidence, known, jits, files_at, verdicts, modules, indexed: 0 };
         replay.catch_up();
+        replay.restore_modules();
         replay
     }
 

@@ -14,7 +14,7 @@ use crate::text::Name;
 
 /// The kernel's mapping record.
 pub(crate) struct RecordedKernel {
-    /// The symbol that `base` is the address of: `_text`, or `_stext` in old recordings.
+    /// The symbol that `base` is the address of: `_text`, or `_stext` in old recordings and on arm64.
     pub symbol: Name,
     /// Zero if the recorder was not allowed to know.
     pub base: ProcessAddr,
@@ -54,9 +54,11 @@ impl Provenance {
     }
 
     pub fn may_be(&self, boot: &Boot) -> bool {
-        let text = self.kernel.as_ref().filter(|kernel| *kernel.symbol == *b"_text" && kernel.base.0 != 0);
-        self.is_same_kernel(boot)
-            && text.zip(boot.kernel_text).is_none_or(|(ours, theirs)| ours.base == theirs)
-            && self.written >= boot.booted - 2 * SECOND
+        let is_elsewhere = |(symbol, addr): (&str, ProcessAddr)| {
+            self.kernel
+                .as_ref()
+                .is_some_and(|own| *own.symbol == *symbol.as_bytes() && ![0, addr.0].contains(&own.base.0))
+        };
+        self.is_same_kernel(boot) && !boot.kernel_bases().any(is_elsewhere) && self.written >= boot.booted - 2 * SECOND
     }
 }

@@ -42,6 +42,7 @@ impl<'a> Simulated<'a> {
             os_release: String::new(),
             kernel_build_id: None,
             kernel_text: None,
+            kernel_stext: None,
         };
         Self {
             world,
@@ -124,6 +125,10 @@ impl Evidence for Simulated<'_> {
     }
 
     fn merged_logs(&self, _: Pid) -> Vec<Log> {
+        Vec::new()
+    }
+
+    fn module_changes(&self, _: &dyn Fn(&Boot) -> bool) -> Vec<crate::module::ModuleChange> {
         Vec::new()
     }
 

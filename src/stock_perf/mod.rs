@@ -1,6 +1,7 @@
 //! Gives stock perf the names: what it would do unaided, the plan to change that, and carrying it out.
 
 pub(crate) mod jit_file;
+mod kernel;
 pub(crate) mod launch;
 pub(crate) mod map;
 mod map_route;
@@ -18,7 +19,7 @@ use crate::error::Result;
 use crate::id::BuildId;
 use crate::perfdata::record::FileId;
 use crate::reason::Taken;
-use crate::recording::timeline::ImageId;
+use crate::recording::timeline::{ImageId, Timeline};
 use crate::recording::{Recording, Usage};
 use crate::replay::Replay;
 use crate::store::perf_cache::PerfCache;
@@ -73,11 +74,16 @@ pub(crate) fn prepare(env: &Env, recording: &Recording, replay: &Replay<'_>, rou
             overlays.add(replay, sample, origin, &mut cursor)
         })?;
     }
-    let edits = carry_out(replay, &mut planner, &choice, &mut overlays, &mut publisher)?;
-    let earlier = choice.with(Action::Keep).filter_map(|id| match replay.timeline().map(id).record.file {
-        FileId::Build(id) if id.is_derived() => Some(id),
-        _ => None,
-    });
+    let mut edits = carry_out(replay, &mut planner, &choice, &mut overlays, &mut publisher)?;
+    if usage.kernel > 0 && !matches!(route, Route::MapFile) {
+        planner.changed += kernel::edit((env, recording, replay), reader, &mut publisher, &mut edits)?;
+    }
+    let in_kernel = replay.timeline().image(Timeline::KERNEL).maps.iter().copied();
+    let earlier =
+        choice.with(Action::Keep).chain(in_kernel).filter_map(|id| match replay.timeline().map(id).record.file {
+            FileId::Build(id) if id.is_derived() => Some(id),
+            _ => None,
+        });
     let mut counts = Counts::default();
     counts.add(replay, &usage, &publisher, taken(env, replay));
     let summary = counts.summary(replay.session.samples, planner.changed);

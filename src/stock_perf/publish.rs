@@ -1,7 +1,7 @@
 //! Puts binaries into perf's cache, with all that it needs to name, annotate and unwind them.
 
 use super::jit_file::JitFile;
-use crate::blob::BlobKey;
+use crate::blob::{Blob, BlobKey};
 use crate::elf::supplement;
 use crate::elf::write::{Part, Shape, SymbolFile};
 use crate::env::Env;
@@ -10,7 +10,7 @@ use crate::id::BuildId;
 use crate::log;
 use crate::placement::Placement;
 use crate::store::perf_cache::{CacheEntry, PerfCache};
-use crate::symbols::Binary;
+use crate::symbols::{Binary, SymbolTable};
 use crate::text::Name;
 use rayon::prelude::*;
 use rustc_hash::FxHashMap;
@@ -32,12 +32,13 @@ pub(crate) struct Publisher<'a> {
     pub unwinds: bool,
     /// Each is held, so that no other takes its address. It has no ID if its files could not be read to the end.
     done: FxHashMap<Key, (Arc<Binary>, Option<BuildId>)>,
-    jit_files: Vec<BuildId>,
+    /// The entries that stand for no binary.
+    made: Vec<BuildId>,
 }
 
 impl<'a> Publisher<'a> {
     pub fn new(env: &'a Env, cache: &'a PerfCache) -> Self {
-        Self { env, cache, unwinds: false, done: FxHashMap::default(), jit_files: Vec::new() }
+        Self { env, cache, unwinds: false, done: FxHashMap::default(), made: Vec::new() }
     }
 
     pub fn entry(&self, placed: &Placement) -> Option<BuildId> {
@@ -49,7 +50,7 @@ impl<'a> Publisher<'a> {
     }
 
     pub fn entries(&self) -> impl Iterator<Item = BuildId> {
-        self.done.values().filter_map(|(_, id)| *id).chain(self.jit_files.iter().copied())
+        self.done.values().filter_map(|(_, id)| *id).chain(self.made.iter().copied())
     }
 
     pub fn publish<'p>(&mut self, placements: impl Iterator<Item = &'p Placement>) -> Result<()> {
@@ -69,7 +70,26 @@ impl<'a> Publisher<'a> {
 
     pub(super) fn publish_jit(&mut self, make: impl FnOnce() -> io::Result<JitFile>) -> Result<JitFile> {
         let file = make().and_then(|file| self.cache.add_entry(&file.entry, None).map(|()| file));
-        file.inspect(|file| self.jit_files.push(file.entry.symbols.id)).context(|| self.cache.failure())
+        file.inspect(|file| self.made.push(file.entry.symbols.id)).context(|| self.cache.failure())
+    }
+
+    /// An entry for functions that have no file, with their addresses as offsets.
+    pub(super) fn publish_names(&mut self, table: &SymbolTable) -> Result<BuildId> {
+        let functions = table.entries().iter().map(|entry| (entry.span, table.name(entry).into(), entry.source as u8));
+        let add = |symbols: SymbolFile| {
+            let id = symbols.id;
+            self.cache.add_entry(&CacheEntry { symbols, binary: None, supplement: None }, None).map(|()| id)
+        };
+        let id = SymbolFile::new(&Shape::flat(), functions, None, Vec::new()).and_then(add);
+        id.inspect(|&id| self.made.push(id)).context(|| self.cache.failure())
+    }
+
+    /// Keeps a kernel's symbols for when another one runs, as `perf record` does.
+    pub(super) fn publish_kernel(&self, id: BuildId, kallsyms: impl FnOnce() -> Option<Vec<u8>>) {
+        if let Some(text) = (!self.cache.link(id).exists()).then(kallsyms).flatten() {
+            // perf has the running kernel's in any case, so a cache that we cannot write to is no failure.
+            _ = self.cache.add_kallsyms(id, &Blob::from_bytes(text));
+        }
     }
 
     fn add(&self, placed: &Placement) -> io::Result<BuildId> {

@@ -2,8 +2,8 @@
 
 use super::perf_cache::{self, PerfCache};
 use super::{
-    BOOT_FILE, BOOTS, INDEX, KALLSYMS, MARKER, OBJECTS, Store, TABLES, entries, jit, parse_snapshot_name, perf_map,
-    read_snapshot,
+    BOOT_FILE, BOOTS, INDEX, KALLSYMS, MARKER, OBJECTS, Store, TABLES, entries, jit, modules, parse_snapshot_name,
+    perf_map, read_snapshot,
 };
 use crate::error::{Context, Result};
 use crate::id::{BuildId, Digest, Stamp};
@@ -181,7 +181,8 @@ impl Pruner {
                 || (*folder != store.boot_folder() && kernel.as_ref().is_none_or(|kernel| kernel.age >= max_age))
             {
                 size -= kernel.map_or(0, |kernel| self.remove(&kernel));
-                item(folder.join(BOOT_FILE)).map(|file| self.remove(&file));
+                let rest = [modules::FILE, BOOT_FILE].into_iter().filter_map(|name| item(folder.join(name)));
+                rest.for_each(|file| _ = self.remove(&file));
                 _ = (!self.policy.dry_run).then(|| fs::remove_dir(folder));
             }
         }

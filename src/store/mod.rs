@@ -5,6 +5,7 @@
 
 pub(crate) mod gc;
 pub(crate) mod jit;
+mod modules;
 pub(crate) mod pack;
 pub(crate) mod perf_cache;
 pub(crate) mod perf_map;
@@ -285,7 +286,7 @@ impl Writer<'_> {
     pub fn put_kallsyms(&self) -> io::Result<()> {
         let path = self.store.boot_folder().join(KALLSYMS);
         let boot = (!path.exists()).then(|| boot::current(&self.store.proc));
-        let Some(boot) = boot.filter(|boot| boot.kernel_text.is_some()) else { return Ok(()) };
+        let Some(boot) = boot.filter(|boot| boot.kernel_base().is_some()) else { return Ok(()) };
         atomic::write(&path, &self.store.proc.read("kallsyms")?)?;
         // A run with fewer privileges may have written the boot's file without the kernel's address.
         atomic::write(&self.store.boot_folder().join(BOOT_FILE), &serde_json::to_vec(&boot)?)

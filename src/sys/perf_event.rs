@@ -49,6 +49,17 @@ impl Attr {
         self.0.set_task(1);
     }
 
+    /// An event for its samples alone, and one for its other records, if it asks for any.
+    pub fn split(self) -> (Self, Option<Self>) {
+        let (mut samples, mut others) = (self, self);
+        (others.0.type_, others.0.config) = (sys::PERF_TYPE_SOFTWARE, sys::PERF_COUNT_SW_DUMMY.into());
+        type Raw = sys::perf_event_attr;
+        for set in [Raw::set_mmap, Raw::set_mmap2, Raw::set_mmap_data, Raw::set_comm, Raw::set_task, Raw::set_ksymbol] {
+            set(&mut samples.0, 0);
+        }
+        (samples, (self.0.mmap() == 1).then_some(others))
+    }
+
     /// Keeps the event off until the thread that has it, or has inherited it, runs a new program.
     pub fn start_at_exec(&mut self) {
         self.0.set_disabled(1);

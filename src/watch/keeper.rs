@@ -5,13 +5,16 @@ use crate::env::Env;
 use crate::error::{Context, Result};
 use crate::history::Identity;
 use crate::log;
+use crate::module::Module;
 use crate::observe::{self, Observation};
 use crate::placement::distinct;
+use crate::process::modules;
 use crate::reason::Reason;
 use crate::stock_perf::map::{MapContent, MapState};
 use crate::store::gc::{self, Policy};
 use crate::store::perf_map::{self, Access};
 use crate::sys::atomic::{Draft, cannot_write};
+use crate::sys::clock;
 use std::io::Write;
 use std::ops::Range;
 use std::path::PathBuf;
@@ -26,6 +29,7 @@ pub(super) enum Job {
     },
     /// The process mapped no file in this time.
     Quiet(Box<Identity>, Range<i64>),
+    Modules,
     Tick,
     /// Answered once every earlier job is done.
     Flush(std::sync::mpsc::Sender<()>),
@@ -49,6 +53,8 @@ pub(super) struct Keeper<'a> {
     grown: bool,
     next_ageing: Instant,
     metrics: String,
+    /// The last look at the kernel's modules: its time, and what it showed.
+    modules: Option<(i64, Vec<Module>)>,
 }
 
 impl<'a> Keeper<'a> {
@@ -60,16 +66,18 @@ impl<'a> Keeper<'a> {
             grown: true,
             next_ageing: Instant::now() + Duration::from_secs(60),
             metrics: String::new(),
+            modules: None,
         }
     }
 
     pub fn serve(mut self, jobs: &Receiver<Job>) {
-        for job in jobs.iter().chain([Job::Tick]) {
+        for job in [Job::Modules].into_iter().chain(jobs).chain([Job::Tick]) {
             let result = match job {
                 Job::Process { seen, remapped, write_map } => self.keep(&seen, remapped, write_map && !seen.exited),
                 Job::Quiet(process, time) => observe::save_quiet(self.env, &process, time).map(drop),
                 Job::Flush(done) => done.send(()).or(Ok(())),
-                Job::Tick => self.prune().and(self.write_metrics()),
+                Job::Modules => self.look_at_modules(),
+                Job::Tick => self.look_at_modules().and(self.prune()).and(self.write_metrics()),
             };
             if let Err(error) = result {
                 Counters::add(&self.counters.errors, 1);
@@ -112,6 +120,16 @@ impl<'a> Keeper<'a> {
             }
         }
         saved.map(drop)
+    }
+
+    fn look_at_modules(&mut self) -> Result<()> {
+        let (time, loaded) = (clock::now(), modules::loaded(&self.env.proc));
+        if self.modules.as_ref().map_or(&[][..], |(_, known)| known) != loaded {
+            let store = self.env.store()?;
+            store.writer()?.put_modules(&loaded, self.modules.as_ref()).context(|| store.failure())?;
+        }
+        self.modules = Some((time, loaded));
+        Ok(())
     }
 
     fn prune(&mut self) -> Result<()> {

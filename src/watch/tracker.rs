@@ -125,7 +125,7 @@ impl Tracker<'_> {
             if self.env.proc.numbering == Numbering::Given {
                 return Err(std::io::Error::other("--proc shows another pid namespace"));
             }
-            let mut events = Events::new(64, None)?;
+            let mut events = Events::new(256 << 10, None)?;
             let broad = self.selector.is_open() || threads.len() > MOST_FOLLOWED_THREADS;
             match broad.then(|| events.add(attr, Scope::Everyone)) {
                 Some(Ok(_)) => return Ok(events),

@@ -65,7 +65,7 @@ impl<'a> Engine<'a> {
             let names = lab.names("perf.data");
             let in_redis = |name: &str, library: &str| library.ends_with("/bin/redis-server") && name != "[unknown]";
             assert!(
-                names.share_where(in_redis) > 3.0 && names.assert_named(90.0).share("listTypeNext") > 0.0,
+                names.share_where(in_redis) > 3.0 && names.assert_named(90.0).share("_addReplyProtoToList") > 0.0,
                 "{names:#?}"
             );
             let comms = lab.sh("$PERF script -F comm").prints("redis-server").prints("redis-benchmark").stdout;
@@ -192,7 +192,7 @@ fn each_guest_of_a_gvisor_pod_has_its_own_container_and_comm() {
         let pause = lab.container_with(&runsc, "echo ready; sleep 600", annotations("sandbox", "", ""));
         let cart = lab.container_with(&runsc, "exec cart", annotations("container", "app", &pause.id));
         let logger =
-            lab.container_with(&runsc, "cart 2500; exec logger", annotations("container", "sidecar", &pause.id));
+            lab.container_with(&runsc, "cart 2500; exec /bin/logger", annotations("container", "sidecar", &pause.id));
         lab.sh("perfmap-gen perf --runtime-root state --pod shop/cart record $SAMPLING -o perf.data -- sleep 4");
         lab.run("perfmap-gen explain --runtime-root state --pod shop/till").exits(1).says("shop/cart-7d9f");
         // As in a sidecar that does not have the state folder.
@@ -203,7 +203,8 @@ fn each_guest_of_a_gvisor_pod_has_its_own_container_and_comm() {
         let explained = lab.sh(&hidden).json();
         let processes = explained["processes"].as_array().unwrap();
         assert_eq!(processes[0]["gofers"].as_array().unwrap().len(), 3);
-        let program = processes.iter().find(|process| process["program"] == "/bin/logger").unwrap();
+        let program = processes.iter().find(|process| process["program"] == "/bin/logger");
+        let program = program.unwrap_or_else(|| panic!("{explained:#}"));
         assert_eq!(program["container"], logger.id);
         drop((logger, cart, pause));
         for (comm, _, function, _) in lab.rows("") {

@@ -21,7 +21,9 @@ struct Workload {
 fn table(lab: &Lab, file: &str, bias: u64) -> Truth {
     let symbols = lab.sh(&format!("nm -n -S -C --defined-only {file}")).stdout;
     let symbol = |line: &str| {
-        let [start, size, "t" | "T", name] = line.splitn(4, ' ').collect::<Vec<_>>()[..] else { return None };
+        let [start, size, "t" | "T" | "W" | "i", name] = line.splitn(4, ' ').collect::<Vec<_>>()[..] else {
+            return None;
+        };
         Some((u64::from_str_radix(start, 16).ok()?, u64::from_str_radix(size, 16).ok()?, name.into()))
     };
     Truth::Table(symbols.lines().filter_map(symbol).collect(), bias)
@@ -57,7 +59,7 @@ fn score(lab: &Lab, recording: &str, workloads: &[Workload], sentry: &str) -> BT
         lab.sh(&format!("$PERF script -G --show-task-events -F pid,ip,sym,dso -i {recording} | tee script")).stdout;
     let named = lab
         .sh(&format!(
-            "awk '/runsc/ {{ print $2 }}' script | sort -u > wanted; {sentry} < wanted | sed -n 1~2p | paste wanted -"
+            "awk '/runsc/ && !/PERF_RECORD/ {{ print $2 }}' script | sort -u > wanted; {sentry} < wanted | sed -n 1~2p | paste wanted -"
         ))
         .stdout;
     let named = named.lines().filter_map(|line| line.split_once('\t')).filter(|(_, name)| *name != "?");
@@ -81,25 +83,33 @@ fn score(lab: &Lab, recording: &str, workloads: &[Workload], sentry: &str) -> BT
     counts
 }
 
-/// Its folder, and ours in version 1's cpu hierarchy.
-struct Cgroup(String, String);
+/// Its folder in the hierarchy that perf goes by, and in version 1's cpu hierarchy, so that all get equal turns.
+struct Cgroup(Vec<String>);
 
 impl Cgroup {
+    fn new(lab: &Lab, name: &str) -> Self {
+        let script = format!(
+            "for top in /sys/fs/cgroup/{{perf_event,unified,}}; do test -f $top/cgroup.procs && break; done
+            for top in $top /sys/fs/cgroup/cpu; do if test -d $top; then mkdir $top/{name}; echo $top/{name}; fi; done"
+        );
+        Self(lab.sh(&script).stdout.lines().map(String::from).collect())
+    }
+
     fn add(&self, process: &Running) -> Vec<u32> {
         let mut pids = process.family();
         pids.push(process.pid);
-        pids.iter().for_each(|pid| _ = std::fs::write(format!("{}/cgroup.procs", self.0), pid.to_string()));
-        // So that all get equal turns, wherever the runtime has put them.
-        pids.iter()
-            .filter(|_| !self.1.is_empty())
-            .for_each(|pid| _ = std::fs::write(format!("{}/cgroup.procs", self.1), pid.to_string()));
+        for folder in &self.0 {
+            pids.iter().for_each(|pid| _ = std::fs::write(format!("{folder}/cgroup.procs"), pid.to_string()));
+        }
         pids
     }
 }
 
 impl Drop for Cgroup {
     fn drop(&mut self) {
-        crate::support::wait_until("its cgroup is empty", || std::fs::remove_dir(&self.0).is_ok());
+        for folder in &self.0 {
+            crate::support::wait_until("its cgroup is empty", || std::fs::remove_dir(folder).is_ok());
+        }
     }
 }
 
@@ -109,12 +119,7 @@ fn a_mixed_host() {
     let (Some(python), Some(jdks)) = (program("TEST_PYTHON"), program("TEST_JDKS")) else { return };
     let (jdk, runsc) = (jdks.rsplit(':').next().unwrap(), runscs().pop().unwrap());
     let name = format!("scoreboard{}", std::process::id());
-    let top = lab.sh("for top in /sys/fs/cgroup/{perf_event,unified,}; do test -f $top/cgroup.procs && break; done; echo -n $top").stdout;
-    let group = Cgroup(
-        format!("{top}/{name}"),
-        lab.sh("awk -F: '$2 ~ /^cpu(,|$)/ { printf \"/sys/fs/cgroup/cpu%s\", $3 }' /proc/self/cgroup").stdout,
-    );
-    std::fs::create_dir(&group.0).unwrap();
+    let group = Cgroup::new(&lab, &name);
     lab.rootfs();
     lab.sh(&format!(
         "for n in one two short guest host; do cc -O1 -static -DMAJOR=${{n}}_major -DMINOR=${{n}}_minor $F/split.c -o $n; done
@@ -172,7 +177,7 @@ fn a_mixed_host() {
         "stock",
         format!("$PERF --buildid-dir $PWD/stock-cache record {options} -a -G {name} -o stock.data -- sleep 6"),
     );
-    lab.sh(&format!("perfmap-gen perf --cgroup {} record {options} -o perf.data -- sh stock", group.0));
+    lab.sh(&format!("perfmap-gen perf --cgroup {} record {options} -o perf.data -- sh stock", group.0[0]));
     drop((containers, boxes));
     lab.sh("rm -r rootfs");
 
@@ -183,20 +188,15 @@ fn a_mixed_host() {
     let sum = |all: &BTreeMap<_, Counts>| {
         all.values().fold([0; 4], |sum, counts| std::array::from_fn(|index| sum[index] + counts[index]))
     };
-    let shares = |counts: Counts| counts.map(|count| 100.0 * count as f64 / counts.iter().sum::<usize>() as f64);
+    let shares = |counts: Counts| counts.map(|count| 100.0 * count as f64 / counts[..3].iter().sum::<usize>() as f64);
     let row = |title: &str, both: [Counts; 2]| {
-        println!(
-            "| {title} | {} |",
-            both.map(|counts| shares(counts)[..3]
-                .iter()
-                .map(|share| format!("{share:.1}%"))
-                .collect::<Vec<_>>()
-                .join(" | "))
-                .join(" | ")
-        )
+        let cells = both.iter().flat_map(|counts| shares(*counts).into_iter().take(3));
+        println!("| {title} |{}", cells.map(|share| format!(" {share:.1}% |")).collect::<String>())
     };
     println!("| | Stock perf: right | unnamed | wrong | With perfmap-gen: right | unnamed | wrong |");
     workloads.iter().enumerate().for_each(|(index, workload)| row(workload.title, [stock[&index], ours[&index]]));
     row("All", [sum(&stock), sum(&ours)]);
-    assert!(shares(sum(&ours))[0] >= 99.0 && sum(&ours)[2] == 0, "{ours:?}");
+    let (unchecked, all) = (sum(&ours)[3], sum(&ours).iter().sum::<usize>());
+    println!("Left out: {unchecked} of our {all} samples have a name for which the builds give no truth.");
+    assert!(shares(sum(&ours))[RIGHT] >= 99.0 && sum(&ours)[WRONG] == 0 && unchecked < all / 20, "{ours:?}");
 }

@@ -127,10 +127,12 @@ impl Sampler {
             log::warn(format!("sampling at {most} Hz, the most that kernel.perf_event_max_sample_rate allows"));
             rate = Rate::Hertz(most as u64);
         }
-        let pages = pages.unwrap_or(if matches!(call_graph, Some(CallGraph::Dwarf(_))) { 4096 } else { 512 });
-        let events = Events::new(pages, Some(4)).map_err(|error| refusal("to sample", target, &error))?;
+        let usual = if matches!(call_graph, Some(CallGraph::Dwarf(_))) { 16 << 20 } else { 2 << 20 };
+        let size = pages.map_or(usual, |pages| pages.saturating_mul(rustix::param::page_size()));
+        let events = Events::new(size, Some(4)).map_err(|error| refusal("to sample", target, &error))?;
         let mut sampler = Self { events, opened: Vec::new() };
         let fields = if specs.len() > 1 { IDENTIFIER } else { 0 };
+        let mut has_bpf_records = true;
         for mut spec in specs.iter().cloned() {
             loop {
                 let mut attr = attr(&spec, rate, call_graph, fields);
@@ -138,7 +140,7 @@ impl Sampler {
                     attr.track_mappings();
                     // perf's unwinders want the data mappings of each file too.
                     attr.0.set_mmap_data(u64::from(matches!(call_graph, Some(CallGraph::Dwarf(_)))));
-                    attr.0.set_ksymbol(u64::from(spec.kernel));
+                    attr.0.set_ksymbol(u64::from(spec.kernel && has_bpf_records));
                 }
                 match sampler.add(attr, target).map_err(|error| (error.raw_os_error().unwrap_or(0), error)) {
                     Ok(()) => break,
@@ -151,6 +153,7 @@ impl Sampler {
                         log::note("this machine has no cycles event, so cpu-clock is used");
                         spec = EventSpec { name: "cpu-clock", kind: 1, config: 0, ..spec };
                     }
+                    Err((libc::EINVAL, _)) if attr.0.ksymbol() == 1 => has_bpf_records = false,
                     Err((_, error)) => return Err(refusal(&format!("the event {}", spec.name), target, &error)),
                 }
             }
@@ -159,6 +162,9 @@ impl Sampler {
                     "sampling user space only: the kernel needs CAP_PERFMON, or kernel.perf_event_paranoid at 1 or less",
                 );
             }
+        }
+        if !has_bpf_records {
+            log::note("before Linux 5.1, a BPF program that is loaded during the recording gets no name");
         }
         Ok(sampler)
     }
@@ -170,11 +176,13 @@ impl Sampler {
                 self.events.follow(attr, [0])?
             }
             Target::Threads(threads) => self.events.follow(attr, threads.iter().copied())?,
-            Target::Cgroups(folders) => folders
-                .iter()
-                .map(|folder| self.events.add(attr, Scope::Cgroup(folder.as_fd())))
-                .collect::<io::Result<Vec<_>>>()?
-                .concat(),
+            Target::Cgroups(folders) => {
+                // A process that an engine starts into a container has mapped its files before it joins the cgroup.
+                let (samples, mappings) = attr.split();
+                let sampled = folders.iter().map(|folder| (samples, Scope::Cgroup(folder.as_fd())));
+                let all = sampled.chain(mappings.map(|mappings| (mappings, Scope::Everyone)));
+                all.map(|(attr, scope)| self.events.add(attr, scope)).collect::<io::Result<Vec<_>>>()?.concat()
+            }
             Target::Everyone => self.events.add(attr, Scope::Everyone)?,
         };
         self.opened.push((attr, ids));

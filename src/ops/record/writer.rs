@@ -9,13 +9,13 @@ use crate::perfdata::header::Header;
 use crate::perfdata::record::{self, Mmap};
 use crate::perfdata::{Mode, kind, pair, put_record, words};
 use crate::process::Process;
-use crate::process::boot;
+use crate::process::{boot, modules};
 use crate::store::Store;
 use crate::symbols::kallsyms;
 use crate::sys::atomic::Draft;
 use crate::sys::bpf;
 use crate::sys::perf_event::{Attr, online_cpus};
-use crate::text::{Name, hex, lines, word};
+use crate::text::Name;
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::unix::fs::FileExt;
@@ -69,23 +69,17 @@ impl Writer {
         };
         // The store's copy is a hundred times quicker to read than the kernel's.
         let stored = env.save_kallsyms().ok().and_then(|()| Store::kallsyms(&env.store().ok()?.boot_folder()));
-        let list = stored.or_else(|| boot.kernel_text.and(env.proc.read("kallsyms").ok())).unwrap_or_default();
+        let list = stored.or_else(|| boot.kernel_base().and(env.proc.read("kallsyms").ok())).unwrap_or_default();
         let end = memchr::memmem::find(&list, b" _etext\n").and_then(|at| {
             kallsyms::parse_line(&list[memchr::memrchr(b'\n', &list[..at]).map_or(0, |start| start + 1)..at + 7])
         });
-        let start = boot.kernel_text.unwrap_or_default();
-        add(Span { start, end: end.map_or(start, |end| ProcessAddr(end.addr.0)) }, start.0, format!("{KERNEL}_text"));
-        for line in lines(&env.proc.read("modules").unwrap_or_default()) {
-            // name, size, users, dependants, state, address
-            let fields: Vec<_> = std::iter::successors(Some(word(line)), |(_, rest)| Some(word(rest)))
-                .map(|(field, _)| field)
-                .take(6)
-                .collect();
-            let size = std::str::from_utf8(fields[1]).ok().and_then(|size| size.parse().ok());
-            if let Some((start, size)) = hex(fields[5]).filter(|&start| start != 0).zip(size) {
-                add(Span::sized(ProcessAddr(start), size), 0, format!("[{}]", Name::new(fields[0])));
-            }
-        }
+        let (symbol, start) = boot.kernel_base().unwrap_or(("_text", ProcessAddr(0)));
+        add(
+            Span { start, end: end.map_or(start, |end| ProcessAddr(end.addr.0)) },
+            start.0,
+            format!("{KERNEL}{symbol}"),
+        );
+        modules::loaded(&env.proc).iter().for_each(|module| add(module.span, 0, module.name.to_string()));
         bpf::programs()
             .iter()
             .for_each(|(span, name)| record::write_bpf_symbol(out, *span, name.as_bytes(), &self.trailer));

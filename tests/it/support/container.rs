@@ -31,15 +31,18 @@ impl Lab {
         // Shorter than Docker's, so that the cgroup does not give it away.
         let id = format!("{:016x}{:08x}{:08x}", random(), std::process::id(), COUNT.fetch_add(1, Ordering::Relaxed));
         let namespaces = ["pid", "mount", "ipc", "uts", "network"].map(|kind| json!({ "type": kind }));
+        std::fs::create_dir(self.path(&id)).unwrap();
+        // runsc lets no two containers of a pod have one root.
+        let root = if annotations == json!({}) { "rootfs".into() } else { format!("{id}/rootfs") };
+        self.sh(&format!("test -d {root} || cp -al rootfs {root}"));
         let config = json!({
             "ociVersion": "1.0.0",
             "process": { "user": { "uid": 0, "gid": 0 }, "args": ["/bin/sh", "-c", command], "env": ["PATH=/bin"], "cwd": "/" },
-            "root": { "path": self.path("rootfs"), "readonly": false },
+            "root": { "path": self.path(&root), "readonly": false },
             "mounts": [{ "destination": "/proc", "type": "proc", "source": "proc" }],
             "annotations": annotations,
             "linux": { "namespaces": namespaces },
         });
-        std::fs::create_dir(self.path(&id)).unwrap();
         self.write(&format!("{id}/config.json"), config.to_string());
         let options = if runtime.contains("runsc") { "--network=none --ignore-cgroups" } else { "" };
         let runtime = format!("{runtime} --root={} {options}", self.path("state").display());
