@@ -72,7 +72,8 @@ pub(super) fn edit(
     let (later, listed): (Vec<MapId>, Vec<_>) = all.iter().copied().partition(is_restored);
     used.extend(later.iter().filter(|&&id| timeline.map(id).is_module()));
     let mut renamed = |id: MapId, record: &Mmap| -> Result<Mmap> {
-        let name = crate::module::name_of(&record.name).to_string().replace(']', ".ko]");
+        // Without the slash, perf 6.1 looks for a kallsyms in the entry.
+        let name = format!("/{}", crate::module::name_of(&record.name)).replace(']', ".ko]");
         let own = replay.session.facts.build_ids.get(&record.name).copied().flatten();
         let mut record = Mmap::renamed(record, Name::new(&name));
         record.file = match kernel.module(id) {
@@ -88,7 +89,7 @@ pub(super) fn edit(
     let may_mislead = reader == Reader::Elsewhere || provenance.is_same_kernel(&replay.evidence.machine().boot);
     for &id in &listed {
         let Mapped { record, origin, .. } = timeline.map(id);
-        let is_ours = record.name.starts_with(b"[") && memchr::memmem::find(&record.name, b".ko]").is_some();
+        let is_ours = record.name.starts_with(b"/[");
         if used.contains(&id) && !is_ours && (may_mislead || kernel.module(id).is_ok()) {
             changed += u64::from(renamed(id, record)?.write(put(plan, *origin)));
         } else if record.name.starts_with(KERNEL.as_bytes())

@@ -11,13 +11,13 @@ unpack() {
   mv "$tools/$1.part" "$tools/$1"
 }
 
-# new_disk ROOT KERNEL: ROOT with $work/lab as /lab, and a few of KERNEL's modules in /lab/modules.
+# new_disk ROOT KERNEL: ROOT with $work/lab as /lab, and a few of KERNEL's modules in /lab/ko.
 new_disk() {
   kernel=$(echo "$tools/$2"/boot/vmlinuz-*)
-  mkdir -p "$work/lab/modules"
+  mkdir -p "$work/lab/ko"
   cp tests/guests/inside/* "$work/lab"
   for module in af_alg algif_hash wp512 md4 rmd160; do
-    find "$tools/$2" -name "$module.ko" -exec cp {} "$work/lab/modules" \;
+    find "$tools/$2" -name "$module.ko" -exec cp {} "$work/lab/ko" \;
   done
   cp -al "$tools/$1" "$work/root"
   [[ $1 == node ]] || rm -rf "$work"/root/{boot,lib/modules}
