@@ -5,7 +5,7 @@
 //! the symbols, so the DWARF sections come along.
 
 use super::{Elf, Section, Segment};
-use crate::addr::{ElfAddr, FileOffset, Span};
+use crate::addr::{ElfAddr, FileOffset, PAGE, Span};
 use crate::blob::Blob;
 use crate::id::{BuildId, Digest};
 use object::write::elf::{Encoder, FileHeader, FileHeaderLayout, ProgramHeader, SectionHeader, Sym};
@@ -83,11 +83,18 @@ impl Shape {
         Self { wide: true, endian: Endianness::Little, machine, fixed: false, loads: vec![all], placed }
     }
 
-    /// The same for just these bytes, at `addr`.
-    pub fn of_code(addr: ElfAddr, code: Blob) -> Self {
-        let (flat, offset, size) = (Self::flat(), FileOffset(addr.0), code.len());
-        let load = Segment { offset, addr, file_size: size, memory_size: size, ..flat.loads[0] };
-        Self { loads: vec![load], placed: vec![(text(load.in_memory(), offset), Some(code))], ..flat }
+    /// The same for just this text.
+    pub fn of_text(span: Span<ElfAddr>) -> Self {
+        let (flat, offset, size) = (Self::flat(), FileOffset(PAGE), span.len());
+        let load = Segment { offset, addr: span.start, file_size: size, memory_size: size, ..flat.loads[0] };
+        Self { loads: vec![load], placed: vec![(text(span, offset), None)], ..flat }
+    }
+
+    /// The same with its bytes, which are at the first page's end both in the file and in memory.
+    pub fn of_code(code: Blob) -> Self {
+        let mut shape = Self::of_text(Span::sized(ElfAddr(PAGE), code.len()));
+        shape.placed[0].1 = Some(code);
+        shape
     }
 
     fn encoder(&self) -> Encoder<Endianness> {
@@ -278,16 +285,22 @@ impl SymbolFile {
         Self::sealed(&Elf::parse(shape.assemble(parts))?)
     }
 
+    /// The same bytes under another's ID.
+    pub fn under(&self, id: BuildId) -> Option<Blob> {
+        (id.as_bytes().len() == 20).then(|| with_id(&Elf::parse(self.bytes.clone()).ok()?, id.as_bytes()).ok())?
+    }
+
     /// The file with the ID that its content calls for. A genuine one has that already.
     pub fn sealed(file: &Elf) -> io::Result<Self> {
-        let note = file.section(NOTE).filter(|note| note.size == 36 && note.in_file().end.0 <= file.blob.len());
-        let at = note.ok_or_else(|| crate::error::invalid("it has no build ID"))?.offset.0 + 16;
-        let with = |id: &[u8]| {
-            Blob::join(vec![file.blob.slice(0, at), Blob::from_bytes(id.into()), file.blob.slice(at + 20, u64::MAX)])
-        };
-        let id = BuildId::derive(described(file).unwrap_or(Digest([0; 32])), with(&[0; 20]).digest()?);
-        Ok(Self { id, bytes: with(id.as_bytes()) })
+        let id = BuildId::derive(described(file).unwrap_or(Digest([0; 32])), with_id(file, &[0; 20])?.digest()?);
+        Ok(Self { id, bytes: with_id(file, id.as_bytes())? })
     }
+}
+
+fn with_id(file: &Elf, id: &[u8]) -> io::Result<Blob> {
+    let note = file.section(NOTE).filter(|note| note.size == 36 && note.in_file().end.0 <= file.blob.len());
+    let at = note.ok_or_else(|| crate::error::invalid("it has no build ID"))?.offset.0 + 16;
+    Ok(Blob::join(vec![file.blob.slice(0, at), Blob::from_bytes(id.into()), file.blob.slice(at + 20, u64::MAX)]))
 }
 
 /// The hash of the binary that a symbol file describes.

@@ -89,6 +89,7 @@ pub(crate) fn unpack(cache: &PerfCache, input: &Path, output: &Path, json: bool)
             .help(format!("give -o the recording's name, such as {}", output.join(RECORDING).display())));
     }
     pack.fill(cache)?;
+    pack.kernel_build_id.map_or(Ok(()), |id| stock_perf::vmlinux::provide(cache, id)).context(|| cache.failure())?;
     if let [(None, file)] = &parts[..] {
         write_output(output, |out| copy(file, out))?;
     } else {

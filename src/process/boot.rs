@@ -2,7 +2,7 @@
 
 use super::procfs::Proc;
 use crate::addr::ProcessAddr;
-use crate::id::Boot;
+use crate::id::{Boot, BuildId};
 use crate::symbols::kallsyms;
 use std::io::{BufRead, BufReader};
 
@@ -16,6 +16,10 @@ pub(crate) fn id(proc: &Proc) -> String {
     let id: String = id.into_iter().filter(u8::is_ascii_hexdigit).map(char::from).collect();
     // gVisor has none.
     if id.is_empty() { format!("{:032x}", crate::sys::clock::booted() / (10 * crate::sys::clock::SECOND)) } else { id }
+}
+
+pub(crate) fn kernel_build_id() -> Option<BuildId> {
+    crate::elf::build_id_in_notes(&std::fs::read("/sys/kernel/notes").ok()?)
 }
 
 pub(crate) fn current(proc: &Proc) -> Boot {
@@ -35,7 +39,7 @@ pub(crate) fn current(proc: &Proc) -> Boot {
         id: id(proc),
         booted: crate::sys::clock::booted(),
         os_release: rustix::system::uname().release().to_string_lossy().into_owned(),
-        kernel_build_id: crate::elf::build_id_in_notes(&std::fs::read("/sys/kernel/notes").unwrap_or_default()),
+        kernel_build_id: kernel_build_id(),
         kernel_text: text.filter(|text| text.0 != 0),
         kernel_stext: stext.filter(|stext| stext.0 != 0),
     }

@@ -218,21 +218,17 @@ impl<'a> Replay<'a> {
         let whole = |outcome| vec![Verdict { span: record.span, outcome }];
         // `inject --mode map` makes files and gVisor's memory look anonymous, but leaves them their identity.
         let memory = if record.file == FileId::Unknown { record.backing() } else { Backing::Pool };
+        // Memory that never had a file has its address for an offset.
+        let had_file = record.backing() == Backing::Anonymous && record.offset.0 != record.span.start.0;
+        let moved = || had_file.then(|| self.seen_in_place(id).ok())?;
         let verdicts = match (record.file, record.backing()) {
             (FileId::Build(derived), _) if derived.is_derived() => whole(self.injected(id, derived)),
             (_, Backing::Kernel) => whole(Err(Reason::NotElf.into())),
             (_, Backing::File | Backing::Vdso) => {
                 whole(self.file(id).map_err(|miss| miss.shown_for(&path_of(&record.name))))
             }
-            // Memory that never had a file has its address for an offset.
-            (_, Backing::Anonymous)
-                if record.offset.0 != record.span.start.0
-                    && let Ok(placed) = self.seen_in_place(id) =>
-            {
-                whole(Ok(placed))
-            }
-            _ => match Placement::of_gvisor(memory, record.span.start).filter(|_| self.is_stub(image)) {
-                Some(label) => whole(Ok(label)),
+            _ => match moved().or_else(|| Placement::of_gvisor(memory, record.span.start).filter(|_| self.is_stub(image))) {
+                Some(placed) => whole(Ok(placed)),
                 None => self.by_content(id),
             },
         };

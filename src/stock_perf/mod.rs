@@ -12,6 +12,7 @@ pub(crate) mod publish;
 pub(crate) mod stream;
 mod summary;
 pub(crate) mod unaided;
+pub(crate) mod vmlinux;
 pub(crate) mod write;
 
 use crate::env::Env;

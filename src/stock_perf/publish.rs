@@ -90,6 +90,7 @@ impl<'a> Publisher<'a> {
             // perf has the running kernel's in any case, so a cache that we cannot write to is no failure.
             _ = self.cache.add_kallsyms(id, &Blob::from_bytes(text));
         }
+        super::vmlinux::provide(self.cache, id).context(|| self.cache.failure()).unwrap_or_else(|error| log::setback(&error));
     }
 
     fn add(&self, placed: &Placement) -> io::Result<BuildId> {

@@ -13,7 +13,7 @@ use crate::perfdata::record::{FileId, Mmap};
 use crate::placement::Placement;
 use crate::reason::Reason;
 use crate::recording::timeline::MapId;
-use crate::replay::Replay;
+use crate::replay::{Replay, Verdict};
 use crate::symbols::{Binary, Source};
 use object::elf::{SHT_DYNSYM, SHT_SYMTAB};
 
@@ -58,7 +58,7 @@ pub(crate) fn visibility(replay: &Replay<'_>, id: MapId) -> PerfVisibility {
     let copies: Vec<_> =
         host.into_iter().chain(cached.binary.iter().filter_map(|file| file.elf.as_ref().ok())).collect();
     match &verdicts.0[..] {
-        [whole] if let Ok(placed) = &whole.outcome => {
+        [Verdict { outcome: Ok(placed), .. }] => {
             let is_ours = |file: &Elf| placed.binary.blobs().any(|ours| ours.is_copy_of(&file.blob));
             match copies.iter().copied().chain(&cached.debug).all(is_ours) {
                 true if replay.is_in_container(record.pid) => Blind,

@@ -72,7 +72,8 @@ fn run_page(lab: &Lab, page: &str, variables: &str) -> String {
     let text = std::fs::read_to_string(Path::new(TOP).join(page)).unwrap();
     let blocks = text.split("```sh\n").skip(1).map(|rest| rest.split("```").next().unwrap());
     let script = |block: &str| {
-        let block = block.replace("sleep 5", "sleep 0.5").replace("10s", "0.5s").replace("=1m ", "=1s ");
+        let block = block.replace("sleep 5", "sleep 0.5").replace("sleep 10", "sleep 0.5").replace("10s", "0.5s").replace("=1m ", "=1s ");
+        let block = block.replace("perf --container", "perf --runtime-root state --container");
         // The first screen's commands build and test the project, which is what has led here.
         let block = block
             .replace("cargo run --release --", "perfmap-gen")
@@ -88,8 +89,11 @@ fn run_page(lab: &Lab, page: &str, variables: &str) -> String {
 
 #[test]
 fn the_commands_in_the_docs_work() {
-    let lab = lab!("root" "perf");
+    let lab = lab!("root" "perf" "runc" "busybox");
     let app = crate::hidden::deleted(&lab, "-g");
+    lab.rootfs();
+    lab.sh("cc -O1 $F/split.c -o rootfs/bin/app");
+    let web = serde_json::json!({ "nerdctl/name": "web" });
     lab.sh("sed s/120000/300/ $F/workload.h > workload.h; cp $F/split.c .; cc -g -O1 split.c -o app");
     let pages = std::fs::read_dir(Path::new(TOP).join("docs"))
         .unwrap()
@@ -101,8 +105,9 @@ fn the_commands_in_the_docs_work() {
         .chain(["README.md".into()])
     {
         lab.sh(&format!("perfmap-gen perf record $SAMPLING -o perf.data -p {} -- sleep 0.1", app.pid));
-        let printed = run_page(&lab, &page, &format!("PID={}", app.pid));
         let text = std::fs::read_to_string(Path::new(TOP).join(&page)).unwrap();
+        let _web = text.contains("--container web").then(|| lab.container_with("runc", "exec /bin/app", web.clone()));
+        let printed = run_page(&lab, &page, &format!("PID={}", app.pid));
         assert!(!text.contains("report --stdio\n") || printed.contains("[.] three_quarters"), "{page}: {printed}");
     }
 }

@@ -92,10 +92,10 @@ fn pump(events: &mut Events, writer: &mut Writer, wake: &UnixStream, stop: &Atom
         for record in Raw::split(&records) {
             match record.kind() {
                 kind::SAMPLE => counts.samples += 1,
-                kind::LOST | kind::LOST_SAMPLES
-                    if let Some(Change::Lost(lost) | Change::LostSamples(lost)) = Change::parse(record) =>
-                {
-                    counts.lost += lost
+                kind::LOST | kind::LOST_SAMPLES => {
+                    if let Some(Change::Lost(lost) | Change::LostSamples(lost)) = Change::parse(record) {
+                        counts.lost += lost
+                    }
                 }
                 _ => {}
             }
