@@ -1,14 +1,15 @@
 //! The bytes of a file that someone else may change while we read it.
 //!
-//! They are read with `pread` and never mapped: a mapped file that its owner truncates raises SIGBUS.
+//! They are read with `pread`, and never through a pointer: a mapped file that its owner truncates raises SIGBUS.
 
 use crate::error::invalid;
 use crate::id::{Digest, Stamp};
 use crate::limits;
+use crate::sys::held::Held;
+use std::collections::VecDeque;
 use std::fs::File;
 use std::io::{self, Write};
-use std::os::unix::fs::FileExt;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 #[derive(Clone)]
 pub(crate) struct Blob {
@@ -24,7 +25,7 @@ struct Source {
 }
 
 enum Bytes {
-    File(File),
+    File(Held),
     Memory(Vec<u8>),
     /// Blobs that follow each other, each with its offset.
     Joined(Vec<(u64, Blob)>),
@@ -54,7 +55,7 @@ impl Blob {
 
     pub fn from_file(file: File) -> io::Result<Self> {
         let stamp = Stamp::from(&file.metadata()?);
-        Ok(Self::new(Bytes::File(file), Some(stamp), stamp.size))
+        Ok(Self::new(Bytes::File(Held::new(file)), Some(stamp), stamp.size))
     }
 
     pub fn from_bytes(bytes: Vec<u8>) -> Self {
@@ -85,11 +86,35 @@ impl Blob {
         self.source.stamp.filter(|_| self.base == 0)
     }
 
-    pub fn file(&self) -> Option<&File> {
+    pub fn file(&self) -> Option<Arc<File>> {
         match &self.source.bytes {
-            Bytes::File(file) => Some(file),
+            Bytes::File(held) => held.file(),
             _ => None,
         }
+    }
+
+    /// Lets a whole file that should no longer change lose its descriptor, once newer ones have half of all.
+    pub fn spare_descriptor(self) -> Self {
+        type Spare = (Weak<Source>, Arc<OnceLock<Digest>>);
+        static OPEN: Mutex<VecDeque<Spare>> = Mutex::new(VecDeque::new());
+        if self.len > 256 << 20 || self.file().and(self.stamp()).is_none_or(|stamp| stamp.size != self.len) {
+            return self;
+        }
+        let (mut open, most) = (crate::sync::lock(&OPEN), crate::sys::process::file_limit() / 2);
+        if open.len() >= most.min(open.capacity()) {
+            open.retain(|(source, _)| source.strong_count() > 0);
+        }
+        let oldest = if open.len() >= most { open.pop_front() } else { None };
+        open.push_back((Arc::downgrade(&self.source), self.digest.clone()));
+        drop(open);
+        if let Some((source, digest)) = oldest.and_then(|(source, digest)| Some((source.upgrade()?, digest))) {
+            let oldest = Self { base: 0, len: source.stamp.map_or(0, |stamp| stamp.size), source, digest };
+            // From now on only its hash can show that it was rewritten.
+            if let (Bytes::File(held), Ok(_)) = (&oldest.source.bytes, oldest.digest()) {
+                held.close(oldest.len as usize);
+            }
+        }
+        self
     }
 
     pub fn key(&self) -> BlobKey {
@@ -194,7 +219,8 @@ impl Blob {
             out.flush()?;
             loop {
                 let left = (self.base + self.len - at).min(1 << 30) as usize;
-                if !rustix::fs::copy_file_range(file, Some(&mut at), out.get_ref(), None, left).is_ok_and(|len| len > 0)
+                if !rustix::fs::copy_file_range(&*file, Some(&mut at), out.get_ref(), None, left)
+                    .is_ok_and(|len| len > 0)
                 {
                     break;
                 }

@@ -59,6 +59,8 @@ impl fmt::Display for Error {
 
 impl std::error::Error for Error {}
 
+pub(crate) const MORE_FILES: &str = "raise the hard limit on open files (`ulimit -Hn`, or LimitNOFILE= in a unit)";
+
 /// The system's words for an error, without its number.
 pub(crate) fn cause(error: &io::Error) -> String {
     let text = error.to_string();
@@ -84,6 +86,7 @@ impl<T, E: Into<io::Error>> Context<T> for std::result::Result<T, E> {
                 PermissionDenied => failure.kind(ErrorKind::Denied).help("check its owner and mode, or run as root"),
                 ReadOnlyFilesystem => failure.help("choose a writable place"),
                 NotFound => failure.help("check the path"),
+                _ if error.raw_os_error() == Some(libc::EMFILE) => failure.help(MORE_FILES),
                 _ => failure,
             }
         })

@@ -131,6 +131,8 @@ impl<B: PartialEq> History<B> {
         };
         let continued: Vec<_> = regions.iter().map(continued).collect();
         let same_space = self.looks.last().is_some_and(|last| last.anchor == look.anchor);
+        // A save that failed halfway brings the same look again.
+        let remapped = remapped && self.looks.last().is_none_or(|last| last.time != look.time);
         if same_space && !remapped && previous.len() == regions.len() && continued.iter().all(Option::is_some) {
             return;
         }

@@ -1,8 +1,10 @@
-//! Us and each peer in turn, as whole processes: `cargo bench [-- maps|recordings|record|growth|watch|jits]`.
+//! Us and each peer in turn, as whole processes: `cargo bench [-- maps|recordings|programs|record|growth|watch|jits]`.
 //! docs/performance.md has the current figures.
 
 mod jits;
 mod measure;
+mod programs;
+mod soak;
 #[allow(dead_code, unused_imports)]
 #[path = "../../tests/it/support/mod.rs"]
 mod support;
@@ -162,7 +164,12 @@ fn growth(lab: &Lab) {
     lab.sh("cc -O1 -shared -fPIC -DLIBRARY $F/split.c -o small.so");
     let (few, many) = (lab.start("./hold mappings small.so 5000"), lab.start("./hold mappings small.so 50000"));
     let map = |pid: u32| format!("perfmap-gen -q --pid {pid} -o out");
-    compare(lab, "Growth: mappings", [("5,000", FRESH, &map(few.pid)), ("50,000", FRESH, &map(many.pid))]);
+    let smaps = format!("cat /proc/{}/smaps > /dev/null", many.pid);
+    compare(
+        lab,
+        "Growth: mappings",
+        [("50,000", FRESH, &map(many.pid)), ("5,000", FRESH, &map(few.pid)), ("cat smaps", "", &smaps)],
+    );
 
     let (few, many) = (lab.start("./hold processes 500"), lab.start("./hold processes 5000"));
     let once = |pid: u32| format!("perfmap-gen watch -q --once --no-map --pid {pid}");
@@ -181,6 +188,23 @@ fn growth(lab: &Lab) {
     }
     compare(lab, "Growth: cp", [("300 MB", FRESH, "cp perf.data out"), ("3 GB", FRESH, "cp tenfold.data out")]);
     lab.sh("rm -f tenfold.data out");
+}
+
+fn short_jobs(lab: &Lab) {
+    lab.sh("cc -O1 $F/split.c -o job");
+    let _load = [(); 8].map(|()| lab.start("./job"));
+    let each = "cp job j$i; ./j$i 30 > /dev/null; rm j$i";
+    let mut jobs =
+        lab.start(&format!("bash -c 'echo ready; read go; for i in $(seq 200); do {each}; done; echo done; read go'"));
+    let mut watch = lab.spawn(&format!("{FRESH}; exec perfmap-gen watch --no-map --metrics-file m --pid {}", jobs.pid));
+    watch.wait_for("watching", 1);
+    jobs.send_line();
+    jobs.wait_for("done", 1);
+    watch.stop("TERM");
+    let saved = lab
+        .sh("grep -lE '\"name\":\"[^\"]*/j[0-9]+\",\"place' home/.local/state/perfmap-gen/boots/*/*.json | wc -l")
+        .stdout;
+    println!("  200 jobs of 30 ms beside 8 busy processes: {} saved", saved.trim());
 }
 
 fn watch(lab: &Lab) {
@@ -202,6 +226,20 @@ fn watch(lab: &Lab) {
             footprint(pid)
         );
     }
+    drop(idle);
+    let busy = lab.start("bash -c 'echo ready; while sleep 0.5; do :; done'");
+    lab.sh(&format!(
+        "{FRESH}; perfmap-gen watch -q --once --no-map --pid {}; cd home/.local/state/perfmap-gen/boots/*; one=$(cat $(ls *-*.json | head -1))
+        for n in $(seq 5000001 5100000); do printf %s \"$one\" > $n-1.json; done",
+        busy.pid
+    ));
+    let mut sidecar = lab.spawn(&format!("exec perfmap-gen watch --no-map --pid {}", busy.pid));
+    sidecar.wait_for("watching", 1);
+    lab.sh("sleep 5");
+    let share = load(sidecar.pid, || _ = lab.sh("sleep 30"));
+    println!("  100,000 old snapshots, 2 new processes a second: {share:.2}% of a core, {}", footprint(sidecar.pid));
+    drop((sidecar, busy));
+    short_jobs(lab);
     let mut jobs = lab
         .start("bash -c 'echo ready; while read go; do for i in $(seq 2500); do sleep 0.004; done; echo batch; done'");
     let watch = start("", jobs.pid);
@@ -222,9 +260,10 @@ fn main() {
     }
     let Some(lab) = Lab::new(&["root", "perf", "eu-nm", "llvm-nm", "ld.lld", "node", "/usr/bin/time"]) else { return };
     lab.sh("cc $F/hold.c -o hold; cc -O0 -fno-omit-frame-pointer $F/stacks.c -o stacks");
-    let sections: [Section; 6] = [
+    let sections: [Section; 7] = [
         ("maps", maps),
         ("recordings", recordings),
+        ("programs", programs::run),
         ("record", record),
         ("growth", growth),
         ("watch", watch),
@@ -234,5 +273,8 @@ fn main() {
         sections.iter().filter(|(name, _)| wanted.len() == 1 || wanted.iter().any(|argument| argument == name))
     {
         run(&lab);
+    }
+    if wanted.iter().any(|argument| argument == "soak") {
+        soak::run(&lab);
     }
 }

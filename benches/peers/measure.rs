@@ -56,13 +56,23 @@ pub fn load(pid: u32, work: impl FnOnce()) -> f64 {
     (nanoseconds() - before) / start.elapsed().as_secs_f64() / 1e7
 }
 
-/// A process's resident memory and descriptors.
-pub fn footprint(pid: u32) -> String {
+#[derive(Clone, Copy)]
+pub struct Footprint {
+    pub megabytes: f64,
+    pub descriptors: usize,
+}
+
+impl std::fmt::Display for Footprint {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{:.1} MB, {} descriptors", self.megabytes, self.descriptors)
+    }
+}
+
+pub fn footprint(pid: u32) -> Footprint {
     let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
     let resident: f64 = status.split("VmRSS:").nth(1).unwrap().split_whitespace().next().unwrap().parse().unwrap();
-    format!(
-        "{:.1} MB, {} descriptors",
-        resident / 1024.0,
-        std::fs::read_dir(format!("/proc/{pid}/fd")).unwrap().count()
-    )
+    Footprint {
+        megabytes: resident / 1024.0,
+        descriptors: std::fs::read_dir(format!("/proc/{pid}/fd")).unwrap().count(),
+    }
 }

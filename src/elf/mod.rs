@@ -90,6 +90,7 @@ impl Elf {
             1 => parse::<FileHeader32<Endianness>>(blob),
             _ => parse::<FileHeader64<Endianness>>(blob),
         }
+        .map(|elf| Self { blob: elf.blob.clone().spare_descriptor(), ..elf })
     }
 
     pub fn loads(&self) -> impl Iterator<Item = &Segment> + Clone {

@@ -8,7 +8,8 @@ use crate::store::snapshot::Snapshot;
 use crate::symbols::SymbolTable;
 
 pub(super) fn table(bytes: &[u8]) {
-    let Some(table) = SymbolTable::decode(&Blob::from_bytes(bytes.to_vec())) else { return };
+    let bytes = [bytes, &crc32fast::hash(bytes).to_le_bytes()].concat();
+    let Some(table) = SymbolTable::decode(&Blob::from_bytes(bytes.clone())) else { return };
     check_table(&table);
     super::check_names(&table.demangled(Demangle::Short));
     let mut encoded = Vec::new();
@@ -24,7 +25,7 @@ pub(super) fn snapshot(bytes: &[u8]) {
     for (skipped, remapped) in [(0, false), (0, false), (1, false), (0, true)] {
         snapshot.history.add(look, regions.iter().skip(skipped).cloned().collect(), remapped);
     }
-    assert_eq!(Snapshot::parse(&serde_json::to_vec(&snapshot).unwrap()), Ok(snapshot));
+    assert_eq!(Snapshot::parse(&serde_json::to_vec(&snapshot).unwrap()).unwrap(), snapshot);
 }
 
 pub(super) fn pack(bytes: &[u8]) {

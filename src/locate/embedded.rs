@@ -59,10 +59,9 @@ pub(super) fn pools(around: &Surroundings) -> impl Iterator<Item = (Blob, &Name,
     pools.sort_by_key(|open| open.path.starts_with(b"/memfd:"));
     pools.into_iter().filter_map(|open| {
         let pool = open.open().ok()?;
-        let pages = fs::data_ranges(pool.file()?)
-            .flat_map(|range| range.step_by(PAGE as usize))
-            .take(limits::POOL_PAGES)
-            .collect();
+        let file = pool.file()?;
+        let pages =
+            fs::data_ranges(&file).flat_map(|range| range.step_by(PAGE as usize)).take(limits::POOL_PAGES).collect();
         Some((pool, &open.path, pages))
     })
 }

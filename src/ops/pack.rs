@@ -13,6 +13,7 @@ use crate::stock_perf::{self, Route};
 use crate::store::pack::{Contents, Pack, RECORDING, member};
 use crate::store::perf_cache::{BINARY, KALLSYMS, PerfCache, SYMBOLS};
 use crate::sys::atomic::{self, Draft, Output, cannot_write, is_same_file, write_output};
+use crate::sys::scratch::Scratch;
 use crate::text::count;
 use std::io::Write;
 use std::path::Path;
@@ -25,7 +26,7 @@ pub(crate) fn pack(env: &Env, input: &Path, output: &Path, symbols_only: bool, j
         );
     }
     let place = if Output::is_stream(output) { std::env::temp_dir() } else { atomic::folder_of(output).into() };
-    let scratch = atomic::temp_dir_in(&place).context(|| cannot_write(output))?;
+    let scratch = Scratch::new(&place).context(|| cannot_write(output))?;
     let (cache, replay) = (PerfCache::new(Some(scratch.path())), crate::evidence::replay(env, session));
     let stock_perf::Prepared { edits, entries, images, summary } =
         stock_perf::prepare(env, &recording, &replay, Route::Pack(&cache))?;
@@ -42,7 +43,7 @@ pub(crate) fn pack(env: &Env, input: &Path, output: &Path, symbols_only: bool, j
     }
     let mut entries: Vec<_> = entries.into_iter().collect();
     entries.sort_by_key(BuildId::to_string);
-    let open = |id, file| cache.open(id, file).or_else(|_| env.cache.open(id, file)).ok();
+    let open = |id, file| cache.open(id, file).or_else(|_| env.cache.open(id, file)).ok().map(Blob::spare_descriptor);
     entries.retain(|&id| open(id, SYMBOLS).is_some());
     let files = [SYMBOLS, SUPPLEMENT, BINARY].into_iter().filter(|&file| !(symbols_only && file == BINARY));
     members.extend(
@@ -93,7 +94,7 @@ pub(crate) fn unpack(cache: &PerfCache, input: &Path, output: &Path, json: bool)
     if let [(None, file)] = &parts[..] {
         write_output(output, |out| copy(file, out))?;
     } else {
-        let folder = atomic::temp_dir_in(atomic::folder_of(output)).context(|| cannot_write(output))?;
+        let folder = Scratch::new(atomic::folder_of(output)).context(|| cannot_write(output))?;
         for (name, file) in &parts {
             write_output(&folder.path().join(name.as_deref().unwrap_or(MAIN_PART.as_ref())), |out| copy(file, out))?;
         }

@@ -2,7 +2,7 @@
 
 use super::Outcome;
 use crate::env::Env;
-use crate::error::{Context, Error, Result};
+use crate::error::{Context, Error, ErrorKind, Result};
 use crate::id::Stamp;
 use crate::log;
 use crate::process::select::Selector;
@@ -68,8 +68,7 @@ pub(crate) fn run(env: &Env, request: Request) -> Result<Outcome> {
         .filter(|_| !once)
         .into_iter()
         .for_each(|missing| log::setback(&missing.detail("waiting for it")));
-    let pruning = upkeep.pruning;
-    env.save_kallsyms()?;
+    env.save_kallsyms().or_else(|error| if error.kind == ErrorKind::NoSpace && !once { Ok(()) } else { Err(error) })?;
     let (errors, gaps) = watch::with_tracker(env, selector.clone(), upkeep, interval, |tracker| {
         if !once {
             tracker.listen(&processes, false);
@@ -90,6 +89,7 @@ pub(crate) fn run(env: &Env, request: Request) -> Result<Outcome> {
                     inject_finished(env, folder, &mut done, counters);
                 });
             }
+            crate::sys::process::hurry();
             while !(once || signals.stop_requested() || (ends_with_them && tracker.is_idle() && inject_dir.is_none())) {
                 tracker.step(&[signals.as_fd()], interval);
             }
@@ -98,9 +98,6 @@ pub(crate) fn run(env: &Env, request: Request) -> Result<Outcome> {
         tracker.flush();
         Ok((counters.errors.load(Relaxed), counters.missing.load(Relaxed) + counters.skipped.load(Relaxed)))
     })?;
-    if let Some(policy) = pruning.filter(|_| once) {
-        crate::store::gc::prune(env.store()?, None, policy)?;
-    }
     if once && errors > 0 {
         return Err(Error::new(format!("{} failed", count(errors, "write"))).help("see the warnings above"));
     }

@@ -227,7 +227,9 @@ impl<'a> Replay<'a> {
             (_, Backing::File | Backing::Vdso) => {
                 whole(self.file(id).map_err(|miss| miss.shown_for(&path_of(&record.name))))
             }
-            _ => match moved().or_else(|| Placement::of_gvisor(memory, record.span.start).filter(|_| self.is_stub(image))) {
+            _ => match moved()
+                .or_else(|| Placement::of_gvisor(memory, record.span.start).filter(|_| self.is_stub(image)))
+            {
                 Some(placed) => whole(Ok(placed)),
                 None => self.by_content(id),
             },

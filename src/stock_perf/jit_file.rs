@@ -46,8 +46,7 @@ pub(crate) fn make(functions: &[&JitFunction]) -> io::Result<JitFile> {
     }
     symbols.push((Span::sized(ElfAddr(at), crate::limits::JIT_FUNCTION), CONTESTED.into(), Source::Contested as u8));
     let lines = line_table(&versions, at).map_err(io::Error::other)?;
-    let binary =
-        (!code.is_empty()).then(|| Shape::of_code(Blob::from_bytes(code)).assemble(lines.clone()));
+    let binary = (!code.is_empty()).then(|| Shape::of_code(Blob::from_bytes(code)).assemble(lines.clone()));
     let symbols =
         SymbolFile::new(&Shape::flat(), symbols.into_iter(), binary.as_ref().map(Blob::digest).transpose()?, lines)?;
     Ok(JitFile { entry: CacheEntry { symbols, binary, supplement: None }, offsets, label: FileOffset(at) })

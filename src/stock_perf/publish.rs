@@ -90,7 +90,9 @@ impl<'a> Publisher<'a> {
             // perf has the running kernel's in any case, so a cache that we cannot write to is no failure.
             _ = self.cache.add_kallsyms(id, &Blob::from_bytes(text));
         }
-        super::vmlinux::provide(self.cache, id).context(|| self.cache.failure()).unwrap_or_else(|error| log::setback(&error));
+        super::vmlinux::provide(self.cache, id)
+            .context(|| self.cache.failure())
+            .unwrap_or_else(|error| log::setback(&error));
     }
 
     fn add(&self, placed: &Placement) -> io::Result<BuildId> {
@@ -104,7 +106,8 @@ impl<'a> Publisher<'a> {
             table.entries().iter().map(|entry| (entry.span, table.label(entry, &placed.name), entry.source as u8));
         let symbols = SymbolFile::new(&shape, functions, digest, dwarf)?;
         let entry = CacheEntry { symbols, binary, supplement: debug.supplement.as_ref().map(supplement::for_perf) };
-        let stored = digest.and_then(|digest| Some(self.env.store().ok()?.object_path(digest)));
+        let stored = digest.zip(self.env.store().ok()).filter(|(digest, store)| store.object(*digest).is_ok());
+        let stored = stored.map(|(digest, store)| store.object_path(digest));
         self.cache.add_entry(&entry, stored.as_deref()).map(|()| entry.symbols.id)
     }
 }

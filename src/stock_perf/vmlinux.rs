@@ -13,10 +13,13 @@ use std::io;
 fn make(id: BuildId, list: &Kallsyms<'_>) -> Option<Blob> {
     let table = list.table(b"");
     // perf finds the shift by one of these.
-    let bases: Vec<_> =
-        ["_text", "_stext"].into_iter().filter_map(|name| Some((Span::sized(list.address_of(name.as_bytes())?, 0), name))).collect();
+    let bases: Vec<_> = ["_text", "_stext"]
+        .into_iter()
+        .filter_map(|name| Some((Span::sized(list.address_of(name.as_bytes())?, 0), name)))
+        .collect();
     let text = Span { start: bases.first()?.0.start, end: table.entries().last()?.span.end };
-    let functions = table.entries().iter().map(|entry| (entry.span, table.name(entry))).filter(|(span, _)| text.covers(*span));
+    let functions =
+        table.entries().iter().map(|entry| (entry.span, table.name(entry))).filter(|(span, _)| text.covers(*span));
     let all = functions.chain(bases).map(|(span, name)| (span, name.into(), Source::Kallsyms as u8));
     SymbolFile::new(&Shape::of_text(text), all, None, Vec::new()).ok()?.under(id)
 }

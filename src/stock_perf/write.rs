@@ -8,6 +8,7 @@ use crate::perfdata::rewrite::{Edits, Part};
 use crate::recording::{MAIN_PART, Recording};
 use crate::sys::atomic::{self, Draft, Output, cannot_write};
 use crate::sys::query;
+use crate::sys::scratch::Scratch;
 use rustix::fs::{CWD, RenameFlags};
 use std::fs::{self, File};
 use std::io;
@@ -17,7 +18,7 @@ use std::path::Path;
 pub(crate) fn is_being_written(env: &Env, path: &Path) -> bool {
     let main = if path.is_dir() { path.join(MAIN_PART) } else { path.to_owned() };
     let (Ok(file), Ok(main)) = (crate::sys::fs::Root::HOST.open(&main), main.canonicalize()) else { return false };
-    file.file().and_then(query::has_writer).unwrap_or_else(|| {
+    file.file().as_deref().and_then(query::has_writer).unwrap_or_else(|| {
         // Not every filesystem has leases.
         let processes = env.proc.slots().into_iter().filter_map(|slot| env.proc.at(slot).ok());
         { processes }.any(|process| process.writes_to(&main))
@@ -64,7 +65,7 @@ fn carry_over(from: &Path, to: &Path) -> io::Result<()> {
 }
 
 fn write_folder(recording: &Recording, plan: &Plan, source: &Path, path: &Path, replace: bool) -> io::Result<()> {
-    let folder = atomic::temp_dir_in(atomic::folder_of(path))?;
+    let folder = Scratch::new(atomic::folder_of(path))?;
     for (index, (name, part)) in recording.parts.iter().enumerate() {
         let (name, mut draft) = (name.as_deref().unwrap_or(MAIN_PART.as_ref()), Draft::new(folder.path())?);
         write_part(part, plan.get(&index), draft.file())?;

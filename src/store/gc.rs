@@ -7,6 +7,7 @@ use super::{
 };
 use crate::error::{Context, Result};
 use crate::id::{BuildId, Digest, Stamp};
+use crate::log;
 use crate::sys::atomic::TEMP_PREFIX;
 use crate::sys::clock::{self, SECOND};
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -56,6 +57,24 @@ fn is_jit_folder(path: &Path) -> bool {
 
 fn hashed(folder: &Path) -> impl Iterator<Item = (Digest, Item)> + use<> {
     entries(folder).filter_map(|(name, path)| Some((name.parse().ok()?, item(path)?)))
+}
+
+/// The objects that a snapshot needs, and whether it is ours to remove. For one that cannot be read,
+/// they are all the hashes in it.
+fn objects_of(path: &Path) -> (Vec<Digest>, bool) {
+    let (mut uses, is_known): (Vec<_>, _) = match read_snapshot(path) {
+        Ok(snapshot) => (snapshot.objects().collect(), true),
+        Err(_) if is_jit_folder(path) => (Vec::new(), true),
+        Err(error) => {
+            log::warn(format!("the snapshot {} keeps its binaries, since it cannot be read: {error}", path.display()));
+            let text = fs::read(path).unwrap_or_default();
+            let words = text.split(|byte| !byte.is_ascii_hexdigit()).filter_map(|word| str::from_utf8(word).ok());
+            (words.filter_map(|word| word.parse().ok()).collect(), error.kind() == std::io::ErrorKind::InvalidData)
+        }
+    };
+    uses.sort_unstable_by_key(|digest| digest.0);
+    uses.dedup();
+    (uses, is_known)
 }
 
 struct Pruner {
@@ -117,27 +136,35 @@ impl Pruner {
 
         let objects: FxHashMap<_, _> = hashed(&store.root.join(OBJECTS)).collect();
         let (mut snapshots, mut users) = (Vec::new(), FxHashMap::<Digest, usize>::default());
+        let mut unknown = Vec::new();
         for folder in &boots {
             for (name, path) in entries(folder) {
                 let owner = parse_snapshot_name(&name.replace(jit::SUFFIX, ".json"));
                 let (Some((id, _)), Some(item)) = (owner, item(path)) else { continue };
                 let alive =
                     *folder == store.boot_folder() && store.proc.process(id.pid).is_ok_and(|process| process.id == id);
-                let uses: FxHashSet<_> =
-                    read_snapshot(&item.path).map(|snapshot| snapshot.objects().collect()).unwrap_or_default();
+                let (uses, is_known) = objects_of(&item.path);
                 uses.iter().for_each(|digest| *users.entry(*digest).or_default() += 1);
-                snapshots.push((alive, item, uses));
+                if is_known { snapshots.push((alive, item, uses)) } else { unknown.push(item) }
             }
         }
         let mut tables: Vec<_> = hashed(&store.root.join(TABLES)).map(|(_, item)| item).collect();
-        let kernels: Vec<_> = boots.iter().filter_map(|folder| item(folder.join(KALLSYMS))).collect();
-        let everything =
-            objects.values().chain(snapshots.iter().map(|(_, item, _)| item)).chain(&tables).chain(&kernels);
+        let kernels: Vec<_> = boots
+            .iter()
+            .flat_map(|folder| [KALLSYMS, modules::FILE].map(|name| item(folder.join(name))))
+            .flatten()
+            .collect();
+        let everything = objects
+            .values()
+            .chain(snapshots.iter().map(|(_, item, _)| item))
+            .chain(&tables)
+            .chain(&kernels)
+            .chain(&unknown);
         let mut size: u64 = everything.map(|item| item.size).sum();
         let Policy { max_age, max_size, .. } = self.policy;
 
         let mut gone = FxHashSet::default();
-        for (digest, object) in objects.iter().filter(|(digest, _)| !users.contains_key(digest)) {
+        for (digest, object) in objects.iter().filter(|(digest, _)| unknown.is_empty() && !users.contains_key(digest)) {
             gone.insert(*digest);
             size -= self.remove(object);
         }
@@ -149,7 +176,7 @@ impl Pruner {
             }
         }
         snapshots.sort_by_key(|(alive, item, _)| (*alive, std::cmp::Reverse(item.age)));
-        let mut inhabited = FxHashSet::default();
+        let mut inhabited: FxHashSet<_> = unknown.iter().filter_map(|item| item.path.parent()).collect();
         for (alive, snapshot, uses) in &snapshots {
             if size <= max_size && (*alive || snapshot.age < max_age) {
                 inhabited.extend(snapshot.path.parent());
@@ -181,8 +208,8 @@ impl Pruner {
                 || (*folder != store.boot_folder() && kernel.as_ref().is_none_or(|kernel| kernel.age >= max_age))
             {
                 size -= kernel.map_or(0, |kernel| self.remove(&kernel));
-                let rest = [modules::FILE, BOOT_FILE].into_iter().filter_map(|name| item(folder.join(name)));
-                rest.for_each(|file| _ = self.remove(&file));
+                size -= item(folder.join(modules::FILE)).map_or(0, |file| self.remove(&file));
+                item(folder.join(BOOT_FILE)).map(|file| self.remove(&file));
                 _ = (!self.policy.dry_run).then(|| fs::remove_dir(folder));
             }
         }
@@ -208,13 +235,24 @@ pub(crate) fn prune(store: &Store, cache: Option<&PerfCache>, policy: Policy) ->
     }
     pruner.maps(store);
     cache.into_iter().for_each(|cache| pruner.cache(cache));
+    if !policy.dry_run {
+        crate::sys::scratch::sweep(&std::env::temp_dir());
+    }
     Ok(pruner.pruned)
 }
 
-/// The bytes in the store, without the cost of reading its snapshots.
-pub(crate) fn size(store: &Store) -> u64 {
+/// Prunes only our maps of dead processes, at a cost that does not depend on the store.
+pub(crate) fn prune_maps(store: &Store, policy: Policy) {
+    Pruner { policy, pruned: Pruned::default() }.maps(store);
+}
+
+/// The bytes in the store and the age of its oldest snapshot, without the cost of reading any.
+pub(crate) fn measure(store: &Store) -> (u64, Duration) {
     let folders = entries(&store.root.join(BOOTS))
         .map(|(_, folder)| folder)
         .chain([OBJECTS, TABLES].map(|name| store.root.join(name)));
-    folders.flat_map(|folder| entries(&folder)).filter_map(|(_, path)| item(path)).map(|item| item.size).sum()
+    let items = folders.flat_map(|folder| entries(&folder)).filter_map(|(name, path)| Some((name, item(path)?)));
+    items.fold((0, Duration::ZERO), |(size, oldest), (name, item)| {
+        (size + item.size, if parse_snapshot_name(&name).is_some() { oldest.max(item.age) } else { oldest })
+    })
 }

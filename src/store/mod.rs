@@ -14,7 +14,8 @@ pub(crate) mod snapshot;
 use crate::blob::{Blob, BlobKey};
 use crate::error::{Context, Error, Result};
 use crate::history::Identity;
-use crate::id::{Boot, Digest, Pid, ProcessId};
+use crate::id::{Boot, Digest, Pid, ProcessId, Stamp};
+use crate::log;
 use crate::process::boot;
 use crate::process::procfs::Proc;
 use crate::symbols::SymbolTable;
@@ -88,8 +89,13 @@ fn read_link(link: Option<PathBuf>) -> Option<Digest> {
     fs::read_link(link?).ok()?.to_str()?.parse().ok()
 }
 
+/// Only a shortcut, which is usually there already.
+fn make_link(link: Option<PathBuf>, digest: Digest) {
+    _ = link.map(|link| std::os::unix::fs::symlink(digest.to_string(), link));
+}
+
 pub(crate) fn read_snapshot(path: &Path) -> io::Result<Snapshot> {
-    Snapshot::parse(&Blob::from_file(File::open(path)?)?.read_text()?).map_err(crate::error::invalid)
+    Snapshot::parse(&Blob::from_file(File::open(path)?)?.read_text()?)
 }
 
 impl Store {
@@ -116,7 +122,8 @@ impl Store {
             return Err(Error::new(message).help("give a folder of your own with --store"));
         }
         match fs::read_to_string(self.root.join(MARKER)) {
-            Ok(version) if version.trim() != VERSION => {
+            // A power cut may leave it blank.
+            Ok(version) if !["", VERSION].contains(&version.trim_matches(['\0', '\n', '\r', ' '])) => {
                 let message = format!(
                     "the store {} has format version {}, and this program knows {VERSION}",
                     self.root.display(),
@@ -179,10 +186,27 @@ impl Store {
         self.root.join(OBJECTS).join(digest.to_string())
     }
 
+    /// An object is hashed once in each boot, since a power cut may have left it with the wrong bytes.
     pub fn object(&self, digest: Digest) -> io::Result<Blob> {
         let blob = Blob::from_file(File::open(self.object_path(digest))?)?;
-        blob.assume_digest(digest);
+        if read_link(self.link_of_checked(&blob)) == Some(digest) {
+            blob.assume_digest(digest);
+        } else if blob.digest()? == digest {
+            make_link(self.link_of_checked(&blob), digest);
+        } else {
+            _ = fs::remove_file(self.object_path(digest));
+            log::warn(format!(
+                "the store's object {digest} was damaged, and is dropped; the next look at its binary saves it anew"
+            ));
+            return Err(crate::error::invalid("it is damaged"));
+        }
         Ok(blob)
+    }
+
+    /// Without the change time, which a link from perf's cache moves.
+    fn link_of_checked(&self, object: &Blob) -> Option<PathBuf> {
+        let Stamp { inode, size, modified, .. } = object.stamp()?;
+        self.index_link(&(&self.boot_id, inode, size, modified))
     }
 
     fn index_link(&self, key: &impl serde::Serialize) -> Option<PathBuf> {
@@ -194,7 +218,7 @@ impl Store {
         let (BlobKey::File { stamp, .. }, Some(file)) = (blob.key(), blob.file()) else { return None };
         // Two images with whole-second times can have the same stamps, but never the same mount.
         let settled = clock::wall().saturating_sub(stamp.changed) > 2 * SECOND;
-        let mount = if stamp.changed % SECOND == 0 { query::unique_mount(file).filter(|_| settled)? } else { 0 };
+        let mount = if stamp.changed % SECOND == 0 { query::unique_mount(&file).filter(|_| settled)? } else { 0 };
         self.index_link(&(&self.boot_id, blob.key(), mount))
     }
 
@@ -222,7 +246,11 @@ impl Store {
     }
 
     pub fn table(&self, key: Digest) -> Option<SymbolTable> {
-        SymbolTable::decode(&Blob::from_file(File::open(self.root.join(TABLES).join(key.to_string())).ok()?).ok()?)
+        let path = self.root.join(TABLES).join(key.to_string());
+        let table = SymbolTable::decode(&Blob::from_file(File::open(&path).ok()?).ok()?);
+        // A damaged one makes way for the next.
+        _ = table.is_none().then(|| fs::remove_file(path));
+        table
     }
 
     /// Each boot that has snapshots, and its folder.
@@ -253,25 +281,23 @@ impl Writer<'_> {
     /// Stores the content of `blob`, unless it is there already.
     pub fn put(&self, blob: &Blob) -> io::Result<Digest> {
         let store = self.store;
-        let is_stored =
-            |digest: &Digest| fs::metadata(store.object_path(*digest)).is_ok_and(|meta| meta.len() == blob.len());
+        let is_stored = |digest: &Digest| store.object(*digest).is_ok();
         let digest = match store.known_digest(blob).filter(is_stored) {
             Some(digest) => digest,
             None => {
                 let mut draft = Draft::new(&store.root.join(OBJECTS))?;
                 let digest = blob.copy_to(draft.file())?;
                 if !is_stored(&digest) {
+                    let copy = Blob::from_file(draft.file().try_clone()?)?;
                     draft.replace(&store.object_path(digest))?;
+                    make_link(store.link_of_checked(&copy), digest);
+                    store.count(blob.len());
                 }
                 digest
             }
         };
-        for link in
-            [store.link_by_stamp(blob), blob.file().and_then(|_| store.index_link(&blob.len()))].into_iter().flatten()
-        {
-            // Only a shortcut, which is usually there already.
-            _ = std::os::unix::fs::symlink(digest.to_string(), link);
-        }
+        make_link(store.link_by_stamp(blob), digest);
+        make_link(blob.file().and_then(|_| store.index_link(&blob.len())), digest);
         Ok(digest)
     }
 
@@ -279,6 +305,7 @@ impl Writer<'_> {
         let folder = self.store.root.join(TABLES);
         let mut draft = Draft::new(&folder)?;
         table.encode(draft.file())?;
+        self.store.count(draft.file().metadata()?.len());
         draft.replace(&folder.join(key.to_string()))
     }
 
@@ -287,7 +314,9 @@ impl Writer<'_> {
         let path = self.store.boot_folder().join(KALLSYMS);
         let boot = (!path.exists()).then(|| boot::current(&self.store.proc));
         let Some(boot) = boot.filter(|boot| boot.kernel_base().is_some()) else { return Ok(()) };
-        atomic::write(&path, &self.store.proc.read("kallsyms")?)?;
+        let text = self.store.proc.read("kallsyms")?;
+        self.store.count(text.len() as u64);
+        atomic::write_synced(&path, &text)?;
         // A run with fewer privileges may have written the boot's file without the kernel's address.
         atomic::write(&self.store.boot_folder().join(BOOT_FILE), &serde_json::to_vec(&boot)?)
     }
@@ -312,12 +341,23 @@ impl Writer<'_> {
     pub fn update(&self, process: &Identity, change: impl FnOnce(&mut Snapshot)) -> io::Result<bool> {
         let _turn = self.take_turn()?;
         let path = self.store.boot_folder().join(snapshot_name(process));
-        let old = read_snapshot(&path).ok();
+        let old = match read_snapshot(&path) {
+            Ok(old) => Some(old),
+            Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::InvalidData) => None,
+            Err(error) if error.kind() == io::ErrorKind::Unsupported => {
+                log::warn(format!("the snapshot {} is left as it is: {error}", path.display()));
+                return Ok(false);
+            }
+            Err(error) => return Err(error),
+        };
         let mut new = old.clone().unwrap_or_else(|| Snapshot::new(process.clone()));
         new.history.process = process.clone();
         change(&mut new);
         if old.as_ref() != Some(&new) {
-            return atomic::write(&path, &serde_json::to_vec(&new)?).map(|()| true);
+            let (text, before) = (serde_json::to_vec(&new)?, fs::metadata(&path).map_or(0, |meta| meta.len()));
+            atomic::write(&path, &text)?;
+            self.store.count((text.len() as u64).saturating_sub(before));
+            return Ok(true);
         }
         keep_fresh(&path).map(|()| false)
     }
@@ -326,7 +366,7 @@ impl Writer<'_> {
 /// `gc` goes by a file's age, which should count from when it was last needed.
 fn keep_fresh(path: &Path) -> io::Result<()> {
     let file = File::open(path)?;
-    if clock::wall() - crate::id::Stamp::from(&file.metadata()?).modified > 3600 * SECOND {
+    if clock::wall() - Stamp::from(&file.metadata()?).modified > 3600 * SECOND {
         file.set_modified(std::time::SystemTime::now())?;
     }
     Ok(())

@@ -72,7 +72,7 @@ pub(crate) struct Pack {
     members: BTreeMap<String, Blob>,
     pub entries: Vec<CacheEntry>,
     pub containers: Containers,
-    kernel_build_id: Option<BuildId>,
+    pub kernel_build_id: Option<BuildId>,
 }
 
 impl Pack {

@@ -8,10 +8,11 @@ use crate::elf::Elf;
 use crate::elf::write::{SUPPLEMENT, SymbolFile};
 use crate::id::BuildId;
 use crate::perfdata::features::KERNEL;
-use crate::sys::atomic::{Draft, create_private_dir};
+use crate::sys::atomic::{Draft, create_private_dir, write_synced};
 use crate::sys::fs::Root;
 use std::fs;
 use std::io;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 /// The folder of our entries.
@@ -109,16 +110,19 @@ impl PerfCache {
         stored: Option<&Path>,
     ) -> io::Result<()> {
         self.add(OURS, symbols.id, |entry| {
-            if let Some(path) = stored {
-                _ = fs::hard_link(path, entry.join(BINARY));
-            }
+            let inode = |path: &Path| fs::metadata(path).ok().map(|meta| (meta.dev(), meta.ino()));
+            let is_linked = stored.is_some_and(|stored| {
+                _ = fs::hard_link(stored, entry.join(BINARY));
+                inode(stored).is_some_and(|own| Some(own) == inode(&entry.join(BINARY)))
+            });
             for (name, blob) in
                 [(BINARY, binary.as_ref()), (SUPPLEMENT, supplement.as_ref()), (SYMBOLS, Some(&symbols.bytes))]
             {
                 let (Some(blob), path) = (blob, entry.join(name)) else { continue };
-                // A binary is large, and of no use for names; a power cut leaves it short.
-                let is_whole = |old: Blob| if name == BINARY { old.len() == blob.len() } else { old.is_copy_of(blob) };
-                if !Root::HOST.open(&path).is_ok_and(is_whole) {
+                // A power cut may have left it with the wrong bytes.
+                let is_whole =
+                    (name == BINARY && is_linked) || Root::HOST.open(&path).is_ok_and(|old| old.is_copy_of(blob));
+                if !is_whole {
                     replace(&path, blob)?;
                 }
             }
@@ -131,7 +135,7 @@ impl PerfCache {
         if self.link(id).exists() {
             return Ok(());
         }
-        self.add(KERNEL, id, |entry| replace(&entry.join(KALLSYMS), text))
+        self.add(KERNEL, id, |entry| write_synced(&entry.join(KALLSYMS), &text.read_text()?))
     }
 }
 

@@ -1,8 +1,10 @@
 //! A process's history as it is stored. docs/formats.md describes it.
 
+use crate::error::invalid;
 use crate::history::{History, Identity, Seen};
 use crate::id::Digest;
 use serde::{Deserialize, Serialize};
+use std::io;
 
 pub(crate) const VERSION: u32 = 1;
 
@@ -38,18 +40,21 @@ impl Snapshot {
         Self { version: VERSION, history: History::new(process), binaries: Vec::new(), jit_map: None }
     }
 
-    pub fn parse(bytes: &[u8]) -> Result<Self, String> {
+    /// The error is `Unsupported` for another version's, and `InvalidData` for a damaged one.
+    pub fn parse(bytes: &[u8]) -> io::Result<Self> {
         #[derive(Deserialize)]
         struct Versioned {
             version: u32,
         }
-        let snapshot = serde_json::from_slice::<Self>(bytes).map_err(|error| format!("it is damaged ({error})"));
+        let snapshot =
+            serde_json::from_slice::<Self>(bytes).map_err(|error| invalid(format!("it is damaged ({error})")));
         let version = snapshot
             .as_ref()
             .map(|snapshot| snapshot.version)
             .or(serde_json::from_slice(bytes).map(|only: Versioned| only.version));
         if let Some(version) = version.ok().filter(|&version| version != VERSION) {
-            return Err(format!("it has format version {version}, which needs a newer perfmap-gen"));
+            let message = format!("it has format version {version}, which needs a newer perfmap-gen");
+            return Err(io::Error::new(io::ErrorKind::Unsupported, message));
         }
         let snapshot = snapshot?;
         let sound = |seen: &Seen<usize>| {
@@ -60,7 +65,7 @@ impl Snapshot {
         if snapshot.history.regions.iter().all(sound) {
             Ok(snapshot)
         } else {
-            Err("it is damaged (an index is out of range)".into())
+            Err(invalid("it is damaged (an index is out of range)"))
         }
     }
 

@@ -39,7 +39,7 @@ const ENCODED_ENTRY: usize = 21;
 
 impl SymbolTable {
     /// Raise it with any change to what goes into a table or how one is encoded: stored ones are filed under it.
-    pub const REVISION: u32 = 2;
+    pub const REVISION: u32 = 3;
 
     /// Takes functions in address order. One that overlaps its predecessor is left out.
     pub fn new<N: AsRef<[u8]>>(functions: impl IntoIterator<Item = (Span<ElfAddr>, N, Source)>) -> Self {
@@ -131,7 +131,7 @@ impl SymbolTable {
         Self::join(parts.collect())
     }
 
-    /// A count, then each entry's bounds, name length and source, then the names.
+    /// A count, then each entry's bounds, name length and source, then the names, then a checksum.
     pub fn encode(&self, out: &mut impl Write) -> io::Result<()> {
         let mut head = Vec::with_capacity(8 + self.entries.len() * ENCODED_ENTRY);
         head.extend((self.entries.len() as u64).to_le_bytes());
@@ -141,15 +141,22 @@ impl SymbolTable {
             head.extend(entry.name_len.to_le_bytes());
             head.push(entry.source as u8);
         }
-        out.write_all(&head)?;
-        self.names.iter().try_for_each(|names| out.write_all(names.as_bytes()))
+        let mut sum = crc32fast::Hasher::new();
+        for part in [&head[..]].into_iter().chain(self.names.iter().map(String::as_bytes)) {
+            sum.update(part);
+            out.write_all(part)?;
+        }
+        out.write_all(&sum.finalize().to_le_bytes())
     }
 
     pub fn decode(blob: &crate::blob::Blob) -> Option<Self> {
         let count = u64::from_le_bytes(*blob.read(0, 8).ok()?.first_chunk()?);
         let head = blob.read(8, count.checked_mul(ENCODED_ENTRY as u64)?).ok()?;
         let names = blob.slice(8 + head.len() as u64, u64::MAX);
-        let names = String::from_utf8(names.read(0, names.len()).ok()?).ok()?;
+        let (mut names, mut sum) = (names.read(0, names.len()).ok()?, crc32fast::Hasher::new());
+        let stored = names.split_off(names.len().checked_sub(4)?);
+        [&count.to_le_bytes()[..], &head, &names].iter().for_each(|part| sum.update(part));
+        let names = String::from_utf8(names).ok().filter(|_| stored == sum.finalize().to_le_bytes())?;
         let (mut entries, mut name_at, mut last_end) = (Vec::with_capacity(count as usize), 0u32, ElfAddr(0));
         for entry in head.chunks_exact(ENCODED_ENTRY) {
             let addr = |at: usize| Some(ElfAddr(u64::from_le_bytes(*entry[at..].first_chunk()?)));

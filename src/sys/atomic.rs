@@ -28,11 +28,6 @@ pub(crate) fn create_private_dir(path: &Path) -> io::Result<()> {
     fs::DirBuilder::new().recursive(true).mode(0o700).create(path)
 }
 
-pub(crate) fn temp_dir_in(folder: &Path) -> io::Result<tempfile::TempDir> {
-    let private = Permissions::from_mode(0o700);
-    tempfile::Builder::new().prefix(TEMP_PREFIX).permissions(private).tempdir_in(folder)
-}
-
 impl Draft {
     /// Starts a file with mode 0600 that will end up in `folder`.
     pub fn new(folder: &Path) -> io::Result<Self> {
@@ -46,7 +41,8 @@ impl Draft {
         fs::metadata(folder)?;
         let named = tempfile::Builder::new().prefix(TEMP_PREFIX).tempfile_in(folder);
         // Without the temporary name, which would only confuse.
-        let (file, name) = named.map_err(|error| io::Error::from(error.kind()))?.into_parts();
+        let plain = |error: io::Error| File::open(folder).err().unwrap_or(error.kind().into());
+        let (file, name) = named.map_err(plain)?.into_parts();
         Ok(Self { file, folder: folder.to_owned(), name: Some(name) })
     }
 
@@ -97,6 +93,14 @@ impl Draft {
 pub(crate) fn write(path: &Path, bytes: &[u8]) -> io::Result<()> {
     let mut draft = Draft::beside(path)?;
     draft.file().write_all(bytes)?;
+    draft.replace(path)
+}
+
+/// The same for a file in which nothing would show the damage from a power cut.
+pub(crate) fn write_synced(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    let mut draft = Draft::beside(path)?;
+    draft.file().write_all(bytes)?;
+    draft.file().sync_data()?;
     draft.replace(path)
 }
 

@@ -2,9 +2,10 @@
 
 use std::cell::{Cell, RefCell};
 use std::io;
+use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 type Job = Box<dyn FnOnce() + Send>;
 
@@ -28,6 +29,13 @@ fn own_time() -> i64 {
 /// The processor time of this thread and its helpers.
 pub(crate) fn time_spent() -> Duration {
     Duration::from_nanos((own_time() + HELPED.get()).max(0) as u64)
+}
+
+/// Does `work`, and returns when it may be done again if it is to take `1 / share` of the time.
+pub(crate) fn paced(share: u32, rest: Range<Duration>, work: impl FnOnce()) -> Instant {
+    let start = time_spent();
+    work();
+    Instant::now() + (time_spent().saturating_sub(start) * share).min(rest.end).max(rest.start)
 }
 
 /// Runs `work` on a helper thread. A blocked system call cannot be cancelled, so after `limit`

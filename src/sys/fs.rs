@@ -137,7 +137,14 @@ pub(crate) fn open_link(dir: &Arc<OwnedFd>, link: String) -> io::Result<Blob> {
 
 fn open_regular(open: Box<Opener>) -> io::Result<Blob> {
     let (blob, remote) = deadline::within(limits::ANSWER_TIME, move || {
-        let file = reopen(&open)?;
+        let file = reopen(&open).inspect_err(|error| {
+            if error.raw_os_error() == Some(libc::EMFILE) {
+                crate::log::warn(format!(
+                    "too many open files, so some binaries are missed; {}",
+                    crate::error::MORE_FILES
+                ));
+            }
+        })?;
         let remote = matches!(filesystem(&file), FUSE | NFS);
         Ok((Blob::from_file(file)?, remote))
     })?;
@@ -205,6 +212,7 @@ fn filesystem(fd: impl AsFd) -> u64 {
 
 pub(crate) fn state(blob: &Blob) -> Option<FileState> {
     let (stamp, file) = (blob.stamp()?, blob.file());
+    let file = file.as_deref();
     let stat =
         file.and_then(|file| raw::statx(file, "", AtFlags::EMPTY_PATH, StatxFlags::ALL | StatxFlags::MNT_ID).ok());
     let born = stat.filter(|stat| stat.stx_mask & StatxFlags::BTIME.bits() != 0).map(|stat| stat.stx_btime);

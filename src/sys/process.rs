@@ -21,6 +21,36 @@ pub(crate) fn prepare() {
     _ = signal_hook::flag::register(libc::SIGXFSZ, Arc::new(AtomicBool::new(false)));
 }
 
+/// How many descriptors we may have.
+pub(crate) fn file_limit() -> usize {
+    rustix::process::getrlimit(Resource::Nofile).current.map_or(usize::MAX, |limit| limit as usize)
+}
+
+/// Lets the calling thread, and those that it starts, get ahead of busy ones, as far as we may.
+pub(crate) fn hurry() {
+    #[repr(C)]
+    struct Scheduling {
+        size_and_policy: [u32; 2],
+        flags: u64,
+        nice_and_priority: [i32; 2],
+        slice_deadline_and_period: [u64; 3],
+    }
+    const KEEP_POLICY: u64 = 8;
+    let Ok(nice) = rustix::process::getpriority_process(None) else { return };
+    // From Linux 6.12 anyone may ask for a short slice, and so to run soon after waking.
+    let wanted = Scheduling {
+        size_and_policy: [size_of::<Scheduling>() as u32, 0],
+        flags: KEEP_POLICY,
+        nice_and_priority: [nice, 0],
+        slice_deadline_and_period: [100_000, 0, 0],
+    };
+    // SAFETY: the kernel reads as many bytes as the struct says that it has.
+    unsafe { libc::syscall(libc::SYS_sched_setattr, 0, &raw const wanted, 0) };
+    if nice == 0 {
+        _ = rustix::process::setpriority_process(None, -10);
+    }
+}
+
 /// A command that gets the limits that this process started with.
 pub(crate) fn command(program: impl AsRef<std::ffi::OsStr>) -> Command {
     let mut command = Command::new(program);
@@ -47,6 +77,7 @@ pub(crate) fn mirror(status: ExitStatus) -> u8 {
 }
 
 static STOP: AtomicI32 = AtomicI32::new(0);
+static IS_CAUGHT: AtomicBool = AtomicBool::new(false);
 static FORWARD_TO: AtomicI32 = AtomicI32::new(0);
 
 /// Turns the signals that ask us to end, and a child's exit, into something that `poll` sees.
@@ -56,6 +87,7 @@ impl Signals {
     pub fn catch() -> io::Result<Self> {
         let (wake, waker) = UnixStream::pair()?;
         wake.set_nonblocking(true)?;
+        IS_CAUGHT.store(true, Ordering::SeqCst);
         for number in [SIGINT, SIGTERM, SIGHUP, SIGQUIT, libc::SIGUSR2] {
             // Under nohup, a hangup stays ignored, for the children too.
             if number == SIGHUP && is_ignored(number) {
@@ -95,6 +127,19 @@ impl AsFd for Signals {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
     }
+}
+
+/// Runs `last` before a signal ends us, unless [`Signals`] has taken over by then.
+pub(super) fn before_ending<T>(last: impl Fn() -> T + Send + 'static) -> io::Result<()> {
+    let mut signals =
+        signal_hook::iterator::Signals::new([SIGINT, SIGTERM, SIGHUP].iter().filter(|&&number| !is_ignored(number)))?;
+    let wait = move || {
+        for number in signals.forever().filter(|_| !IS_CAUGHT.load(Ordering::SeqCst)) {
+            let _until_the_end = last();
+            _ = signal_hook::low_level::emulate_default_handler(number);
+        }
+    };
+    std::thread::Builder::new().spawn(wait).map(drop)
 }
 
 fn is_ignored(signal: i32) -> bool {

@@ -6,7 +6,7 @@ use crate::follow::{Follower, Followers};
 use crate::id::ProcessId;
 use crate::log;
 use crate::observe::Observation;
-use crate::sys::deadline::time_spent;
+use crate::sys::deadline::paced;
 use rustc_hash::FxHashMap;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender};
 use std::time::{Duration, Instant};
@@ -19,6 +19,7 @@ pub(super) enum News {
 
 const SHORTEST_POLL: Duration = Duration::from_millis(1);
 const SHORTEST_SEARCH: Duration = Duration::from_millis(20);
+const LONGEST_REST: Duration = Duration::from_secs(30);
 
 /// When each kind of work is next due for one follower.
 struct Schedule {
@@ -39,13 +40,6 @@ pub(super) struct Jits<'a> {
     interval: Duration,
     followers: Followers,
     schedules: FxHashMap<ProcessId, Schedule>,
-}
-
-/// Does `work`, and returns when it may be done again if it is to take `1 / share` of the time.
-fn paced(share: u32, least: Duration, work: impl FnOnce()) -> Instant {
-    let start = time_spent();
-    work();
-    Instant::now() + (time_spent().saturating_sub(start) * share).clamp(least, least.max(Duration::from_secs(30)))
 }
 
 impl<'a> Jits<'a> {
@@ -104,16 +98,17 @@ impl<'a> Jits<'a> {
             if due.walk.is_some_and(|walk| walk <= now) {
                 // A twentieth of the time beside a recording, and a 400th at the usual pace of `watch`.
                 let share = if interval <= super::WHILE_RECORDING { 20 } else { 400 };
-                due.walk = Some(paced(share, interval / 10, || follower.walk()));
+                due.walk = Some(paced(share, interval / 10..LONGEST_REST, || follower.walk()));
             }
             let mut changed = false;
             if due.search <= now {
                 let is_alive = follower.owner.is_alive();
-                due.search = paced(50, (quiet * 10).clamp(SHORTEST_SEARCH, interval.max(SHORTEST_SEARCH)), || {
-                    changed = follower.search()
-                });
+                due.search =
+                    paced(50, (quiet * 10).clamp(SHORTEST_SEARCH, interval.max(SHORTEST_SEARCH))..LONGEST_REST, || {
+                        changed = follower.search()
+                    });
                 if due.find_guests.take_if(|when| *when <= now).is_some() {
-                    due.rested = paced(50, SHORTEST_SEARCH, || follower.find_guests());
+                    due.rested = paced(50, SHORTEST_SEARCH..LONGEST_REST, || follower.find_guests());
                 }
                 if !is_alive {
                     follower.catch_up();

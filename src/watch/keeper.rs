@@ -1,9 +1,11 @@
 //! The slow half of watching: saving, writing maps, pruning and counting.
 
 use super::Counters;
+use super::pruning::Pruning;
 use crate::env::Env;
 use crate::error::{Context, Result};
 use crate::history::Identity;
+use crate::id::ProcessId;
 use crate::log;
 use crate::module::Module;
 use crate::observe::{self, Observation};
@@ -11,28 +13,40 @@ use crate::placement::distinct;
 use crate::process::modules;
 use crate::reason::Reason;
 use crate::stock_perf::map::{MapContent, MapState};
-use crate::store::gc::{self, Policy};
+use crate::store::gc::Policy;
 use crate::store::perf_map::{self, Access};
 use crate::sys::atomic::{Draft, cannot_write};
 use crate::sys::clock;
+use crate::sys::deadline::paced;
+use indexmap::IndexMap;
+use std::collections::VecDeque;
 use std::io::Write;
 use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
-pub(super) enum Job {
-    Process {
+/// Something to write about one process.
+pub(super) enum Save {
+    Look {
         seen: Box<Observation>,
         remapped: bool,
         write_map: bool,
     },
-    /// The process mapped no file in this time.
+    /// It mapped no file in this time.
     Quiet(Box<Identity>, Range<i64>),
-    Modules,
+}
+
+pub(super) enum Job {
+    Save(Save),
     Tick,
     /// Answered once every earlier job is done.
     Flush(std::sync::mpsc::Sender<()>),
+}
+
+/// How many looks may wait in one queue. Each holds a descriptor for its process.
+pub(super) fn queue_length() -> usize {
+    (crate::sys::process::file_limit() / 16).clamp(1, 512)
 }
 
 /// What to do besides saving snapshots.
@@ -49,9 +63,11 @@ pub(super) struct Keeper<'a> {
     env: &'a Env,
     upkeep: Upkeep,
     counters: &'a Counters,
-    /// Whether the store may have changed size since it was measured.
-    grown: bool,
-    next_ageing: Instant,
+    pruning: Option<Pruning>,
+    has_kallsyms: bool,
+    /// What could not be written yet, in order for each process, and when to try again.
+    unsaved: IndexMap<ProcessId, VecDeque<Save>>,
+    next_try: Instant,
     metrics: String,
     /// The last look at the kernel's modules: its time, and what it showed.
     modules: Option<(i64, Vec<Module>)>,
@@ -59,38 +75,93 @@ pub(super) struct Keeper<'a> {
 
 impl<'a> Keeper<'a> {
     pub fn new(env: &'a Env, upkeep: Upkeep, counters: &'a Counters) -> Self {
+        let (pruning, (unsaved, metrics, modules)) = (upkeep.pruning.map(Pruning::new), Default::default());
         Self {
             env,
             upkeep,
             counters,
-            grown: true,
-            next_ageing: Instant::now() + Duration::from_secs(60),
-            metrics: String::new(),
-            modules: None,
+            pruning,
+            has_kallsyms: false,
+            unsaved,
+            next_try: Instant::now(),
+            metrics,
+            modules,
         }
     }
 
     pub fn serve(mut self, jobs: &Receiver<Job>) {
-        for job in [Job::Modules].into_iter().chain(jobs).chain([Job::Tick]) {
-            let result = match job {
-                Job::Process { seen, remapped, write_map } => self.keep(&seen, remapped, write_map && !seen.exited),
-                Job::Quiet(process, time) => observe::save_quiet(self.env, &process, time).map(drop),
-                Job::Flush(done) => done.send(()).or(Ok(())),
-                Job::Modules => self.look_at_modules(),
-                Job::Tick => self.look_at_modules().and(self.prune()).and(self.write_metrics()),
-            };
-            if let Err(error) = result {
-                Counters::add(&self.counters.errors, 1);
-                log::setback(&error);
+        let looked = self.look_at_modules();
+        self.succeeded(looked);
+        for job in jobs {
+            match job {
+                Job::Save(save) => self.add(save),
+                Job::Flush(done) => _ = done.send(()),
+                Job::Tick => self.tick(),
+            }
+        }
+        self.next_try = Instant::now();
+        self.tick();
+    }
+
+    fn succeeded(&self, result: Result<()>) -> bool {
+        result.inspect_err(|_| Counters::add(&self.counters.errors, 1)).inspect_err(log::setback).is_ok()
+    }
+
+    fn add(&mut self, mut save: Save) {
+        let id = match &save {
+            Save::Look { seen, .. } => seen.identity.id,
+            Save::Quiet(process, _) => process.id,
+        };
+        if self.unsaved.contains_key(&id) || !self.save(&mut save) {
+            self.unsaved.entry(id).or_default().push_back(save);
+            if self.unsaved.values().map(VecDeque::len).sum::<usize>() > 2 * queue_length() {
+                // One that runs for long is worth more than the latest of many short ones.
+                let has_ended = |saves: &VecDeque<Save>| {
+                    !saves.iter().any(|save| matches!(save, Save::Look { seen, .. } if seen.process.is_alive()))
+                };
+                let longest = || (0..self.unsaved.len()).max_by_key(|&index| self.unsaved[index].len());
+                let index = self.unsaved.values().position(has_ended).or_else(longest).unwrap_or(0);
+                self.unsaved[index].pop_front();
+                self.unsaved.retain(|_, saves| !saves.is_empty());
+                Counters::add(&self.counters.missed, 1);
             }
         }
     }
 
-    fn keep(&mut self, seen: &Observation, remapped: bool, write_map: bool) -> Result<()> {
+    /// Stops at the first failure, and lets another process go first the next time.
+    fn try_again(&mut self) {
+        while let Some((id, mut saves)) = self.unsaved.shift_remove_index(0) {
+            while saves.front_mut().is_some_and(|save| self.save(save)) {
+                saves.pop_front();
+            }
+            if !saves.is_empty() {
+                self.unsaved.insert(id, saves);
+                return;
+            }
+        }
+    }
+
+    fn tick(&mut self) {
+        let (looked, pruned) = (self.look_at_modules(), self.prune());
+        if self.next_try <= Instant::now() {
+            self.next_try = paced(20, Duration::ZERO..Duration::from_secs(10), || self.try_again());
+        }
+        Counters::set(&self.counters.unsaved, self.unsaved.len() as u64);
+        let written = self.write_metrics();
+        self.succeeded(looked.and(pruned).and(written));
+    }
+
+    fn save(&self, save: &mut Save) -> bool {
+        self.succeeded(match save {
+            Save::Look { seen, remapped, write_map } => self.keep(seen, *remapped, *write_map && !seen.exited),
+            Save::Quiet(process, time) => observe::save_quiet(self.env, process, time.clone()).map(drop),
+        })
+    }
+
+    fn keep(&self, seen: &Observation, remapped: bool, write_map: bool) -> Result<()> {
         let Identity { id, comm, .. } = &seen.identity;
         let saved = observe::save(self.env, seen, remapped);
         if saved.as_ref().is_ok_and(|changed| *changed) {
-            self.grown = true;
             Counters::add(&self.counters.snapshots, 1);
             log::debug(format!("saved pid {} ({comm})", id.pid));
         }
@@ -114,7 +185,6 @@ impl<'a> Keeper<'a> {
                 access,
             )?;
             if state == MapState::Written {
-                self.grown = true;
                 Counters::add(&self.counters.maps, 1);
                 self.env.keep_tables(&distinct(seen.placements()));
             }
@@ -133,20 +203,14 @@ impl<'a> Keeper<'a> {
     }
 
     fn prune(&mut self) -> Result<()> {
-        self.grown |= self.env.store().is_ok_and(|store| store.take_added() > 0);
-        let ageing = Instant::now() >= self.next_ageing;
-        let Some(policy) = self.upkeep.pruning.filter(|_| std::mem::take(&mut self.grown) || ageing) else {
-            return Ok(());
-        };
-        let store = self.env.store()?;
-        let mut size = gc::size(store);
-        if ageing || size > policy.max_size {
-            self.next_ageing = Instant::now() + Duration::from_secs(600);
-            // Below the cap by some way, so that the next process does not start this again.
-            let max_size = if size > policy.max_size { policy.max_size / 10 * 9 } else { policy.max_size };
-            size = gc::prune(store, None, Policy { max_size, ..policy })?.store_bytes;
+        let Some(pruning) = &mut self.pruning else { return Ok(()) };
+        pruning.step(self.env.store()?)?;
+        Counters::set(&self.counters.store_bytes, pruning.size);
+        // At first there may have been no room for them.
+        if !self.has_kallsyms {
+            self.env.save_kallsyms()?;
+            self.has_kallsyms = true;
         }
-        Counters::set(&self.counters.store_bytes, size);
         Ok(())
     }
 

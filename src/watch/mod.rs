@@ -3,6 +3,7 @@
 mod counters;
 mod jits;
 mod keeper;
+mod pruning;
 mod tracker;
 
 pub(crate) use counters::Counters;

@@ -5,7 +5,7 @@
 
 use super::Counters;
 use super::jits::{Jits, News};
-use super::keeper::{Job, Keeper, Upkeep};
+use super::keeper::{Job, Keeper, Save, Upkeep, queue_length};
 use crate::env::Env;
 use crate::error::{ErrorKind, Result};
 use crate::history::Identity;
@@ -62,6 +62,8 @@ pub(crate) struct Tracker<'a> {
     passed_over: FxHashMap<Slot, Option<Digest>>,
     /// When to look at those that the kernel has reported on.
     due: FxHashMap<Slot, Instant>,
+    /// Whether a selected process has mapped a file since the last whole look. It may have ended before we heard of it.
+    unseen: FxHashMap<Slot, bool>,
     /// Processes that are not selected, and whether their children are.
     parents: FxHashMap<Slot, bool>,
     containers: (Instant, Chosen),
@@ -81,14 +83,15 @@ pub(crate) fn with_tracker<T>(
     interval: Duration,
     work: impl FnOnce(&mut Tracker<'_>) -> Result<T>,
 ) -> Result<T> {
-    let (counters, (jobs, queue)) = (Counters::default(), std::sync::mpsc::sync_channel(512));
+    let (counters, (jobs, queue)) = (Counters::default(), std::sync::mpsc::sync_channel(queue_length()));
     let (writes_maps, now) = (upkeep.maps.is_some(), Instant::now());
     std::thread::scope(|scope| {
         let keeper = Keeper::new(env, upkeep, &counters);
         scope.spawn(move || keeper.serve(&queue));
-        let ((jits, news), follower) = (std::sync::mpsc::sync_channel(512), Jits::new(env, &counters, interval));
+        let ((jits, news), follower) =
+            (std::sync::mpsc::sync_channel(queue_length()), Jits::new(env, &counters, interval));
         scope.spawn(move || follower.serve(&news));
-        let (tracked, passed_over, due, parents) = Default::default();
+        let (tracked, passed_over, due, unseen, parents) = Default::default();
         let (counters, containers, next_tick) = (&counters, (now, selector.chosen(&env.proc)), now + interval);
         let mut tracker = Tracker {
             env,
@@ -100,6 +103,7 @@ pub(crate) fn with_tracker<T>(
             tracked,
             passed_over,
             due,
+            unseen,
             parents,
             containers,
             writes_maps,
@@ -185,6 +189,7 @@ impl Tracker<'_> {
 
     fn drop_process(&mut self, slot: Slot) {
         self.due.remove(&slot);
+        Counters::add(&self.counters.missed, u64::from(self.unseen.remove(&slot) == Some(true)));
         if let Some(mut gone) = self.tracked.remove(&slot) {
             gone.end_quiet(self.heard, &self.jobs);
         }
@@ -194,6 +199,12 @@ impl Tracker<'_> {
     fn consider(&mut self, slot: Slot, parent: Option<Slot>) -> bool {
         let process = self.env.proc.at(slot).ok().filter(|_| !self.parents.contains_key(&slot));
         let is_selected = |parent: Slot| self.tracked.contains_key(&parent) || self.parents.get(&parent) == Some(&true);
+        if process.is_none()
+            && !self.parents.contains_key(&slot)
+            && (self.selector.all || parent.is_some_and(is_selected))
+        {
+            self.unseen.entry(slot).or_default();
+        }
         let chosen = process.filter(|process| {
             is_selected(parent.unwrap_or(process.parent)) || self.selector.matches(process, &self.containers.1)
         });
@@ -243,10 +254,13 @@ impl Tracker<'_> {
                     if !self.tracked.contains_key(&slot) && !self.passed_over.contains_key(&slot) {
                         self.consider(slot, None);
                     }
-                    let Some(tracked) = self.tracked.get_mut(&slot) else { continue };
-                    tracked.stale = true;
                     // A JIT maps code all the time, and its map file has those names.
                     let is_file = record.backing() != Backing::Anonymous;
+                    if is_file && (self.tracked.contains_key(&slot) || self.unseen.contains_key(&slot)) {
+                        self.unseen.insert(slot, true);
+                    }
+                    let Some(tracked) = self.tracked.get_mut(&slot) else { continue };
+                    tracked.stale = true;
                     if is_file {
                         tracked.end_quiet(self.heard, &self.jobs);
                     }
@@ -276,6 +290,7 @@ impl Tracker<'_> {
         (tracked.stale, tracked.map_is_stale) = (false, self.writes_maps && !write_map);
         let all = observer.observe(self.env, &process).unwrap_or_else(|error| {
             if error.kind != ErrorKind::NoProcess {
+                self.unseen.remove(&slot);
                 Counters::add(&self.counters.skipped, 1);
                 log::setback(&error);
             }
@@ -289,13 +304,16 @@ impl Tracker<'_> {
                 seen.look.perf_offset = clock::perf_offset();
             }
             if seen.identity.id == tracked.id {
+                if !seen.exited {
+                    self.unseen.remove(&slot);
+                }
                 tracked.quiet = self.events.as_ref().map(|_| (seen.identity.clone(), since.unwrap_or(seen.look.time)));
                 (tracked.is_stub, tracked.has_jit) = (seen.identity.sentry.is_some(), seen.may_have_jit());
             }
             if seen.may_have_jit() && seen.identity.leader.is_none() {
                 _ = self.jits.send(News::Process(Box::new(seen.clone())));
             }
-            _ = self.jobs.send(Job::Process { seen: Box::new(seen), remapped, write_map });
+            _ = self.jobs.send(Job::Save(Save::Look { seen: Box::new(seen), remapped, write_map }));
         }
         tracked.looks = tracked.looks.saturating_add(1);
         tracked.rest_until = Instant::now() + (started.elapsed() * tracked.looks.min(10)).min(Duration::from_secs(1));
@@ -307,7 +325,13 @@ impl Tracker<'_> {
         let mut slots = proc.slots();
         slots.sort_unstable();
         self.passed_over.retain(|slot, _| slots.binary_search(slot).is_ok());
-        let gone: Vec<_> = self.tracked.keys().filter(|slot| slots.binary_search(slot).is_err()).copied().collect();
+        let gone: Vec<_> = self
+            .tracked
+            .keys()
+            .chain(self.unseen.keys())
+            .filter(|slot| slots.binary_search(slot).is_err())
+            .copied()
+            .collect();
         gone.into_iter().for_each(|slot| self.drop_process(slot));
         self.find_containers();
         // A process can be moved into a cgroup, which makes no record.
@@ -407,7 +431,7 @@ impl Tracked {
     fn end_quiet(&mut self, until: i64, jobs: &SyncSender<Job>) {
         // A moment would hardly ever reach from before a recording into it, and is not worth a write.
         if let Some((process, since)) = self.quiet.take().filter(|(_, since)| until - since > clock::SECOND / 10) {
-            _ = jobs.send(Job::Quiet(process.into(), since..until));
+            _ = jobs.send(Job::Save(Save::Quiet(process.into(), since..until)));
         }
     }
 }

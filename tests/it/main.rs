@@ -3,6 +3,7 @@
 mod agreement;
 mod compatibility;
 mod differential;
+mod durability;
 mod engines;
 mod evidence;
 mod gvisor;

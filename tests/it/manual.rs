@@ -72,7 +72,11 @@ fn run_page(lab: &Lab, page: &str, variables: &str) -> String {
     let text = std::fs::read_to_string(Path::new(TOP).join(page)).unwrap();
     let blocks = text.split("```sh\n").skip(1).map(|rest| rest.split("```").next().unwrap());
     let script = |block: &str| {
-        let block = block.replace("sleep 5", "sleep 0.5").replace("sleep 10", "sleep 0.5").replace("10s", "0.5s").replace("=1m ", "=1s ");
+        let block = block
+            .replace("sleep 5", "sleep 0.5")
+            .replace("sleep 10", "sleep 0.5")
+            .replace("10s", "0.5s")
+            .replace("=1m ", "=1s ");
         let block = block.replace("perf --container", "perf --runtime-root state --container");
         // The first screen's commands build and test the project, which is what has led here.
         let block = block

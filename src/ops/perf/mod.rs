@@ -15,7 +15,8 @@ use crate::process::gvisor::Sandbox;
 use crate::process::select::Selector;
 use crate::recording::Recording;
 use crate::stock_perf::{self, Prepared, Route, launch};
-use crate::sys::atomic::{self, cannot_write};
+use crate::sys::atomic::cannot_write;
+use crate::sys::scratch::Scratch;
 use arguments::Arguments;
 use std::ffi::{OsStr, OsString};
 use std::os::fd::BorrowedFd;
@@ -88,8 +89,7 @@ fn read(settings: &Settings, subcommand: &OsStr, words: Vec<OsString>) -> Result
         evidence::check_named_files(&env, &replay)?;
         if !edits.is_empty() || !input.is_file() || !recording.parts.iter().all(|(_, part)| part.is_finished()) {
             let place = std::env::temp_dir();
-            let copy =
-                scratch.insert(atomic::temp_dir_in(&place).context(|| cannot_write(&place))?).path().join("perf.data");
+            let copy = scratch.insert(Scratch::new(&place).context(|| cannot_write(&place))?).path().join("perf.data");
             stock_perf::write::to(&recording, &edits, &copy)?;
             arguments.set(INPUT, Some(copy.as_os_str()));
         }

@@ -21,6 +21,7 @@ use crate::stock_perf::{launch, unaided};
 use crate::store::perf_cache::SYMBOLS;
 use crate::sys::atomic::{self, cannot_write};
 use crate::sys::namespace::PrivateMounts;
+use crate::sys::scratch::Scratch;
 use crate::text::Name;
 use std::path::{Path, PathBuf};
 
@@ -86,7 +87,7 @@ pub(super) fn run(env: &Env, selector: &Selector, mut arguments: Arguments) -> R
         all.clear();
     }
     let place = std::env::temp_dir();
-    let folder = atomic::temp_dir_in(&place).context(|| cannot_write(&place))?;
+    let folder = Scratch::new(&place).context(|| cannot_write(&place))?;
     let mut shadows =
         Shadows { env, folder: folder.path(), publisher: Publisher::new(env, &env.cache), naming: Naming::default() };
     let shadowed = all.into_iter().map(|seen| Ok((seen.identity.id.pid, shadows.write(&seen)?)));
