@@ -36,6 +36,8 @@ pub(crate) const JIT_RECORD: usize = 256 << 20;
 pub(crate) const TEXT_FILE: u64 = 1 << 30;
 /// Bytes that a compressed recording's records may take in memory, for each byte of it.
 pub(crate) const RECORD_EXPANSION: u64 = 64;
+/// How many times larger than its file a compressed pack may be, beyond a small allowance.
+pub(crate) const PACK_EXPANSION: u64 = 1000;
 /// Frames in one unwound stack.
 pub(crate) const FRAMES: usize = 1024;
 /// Pages of a sandbox's memory or filestore that are looked at for a binary that a guest wrote.

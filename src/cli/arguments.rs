@@ -7,6 +7,7 @@ use crate::locate::SiblingPath;
 use crate::ops::inject::Mode;
 use crate::ops::record::sampler::{CallGraph, EventSpec};
 use crate::output::{Format, Key};
+use crate::profile::times::Times;
 use clap::builder::{OsStringValueParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand};
 use std::ffi::OsString;
@@ -102,7 +103,7 @@ pub(super) struct Common {
     /// A copy of a binary, stripped or not, or a folder to search
     #[arg(long, global = true, value_name = "PATH")]
     pub binary: Vec<PathBuf>,
-    /// A copy of the target's root, read on the host
+    /// A copy of the target's root, read on the host; with DIR,flat, its files all in one folder
     #[arg(long, global = true, value_name = "DIR")]
     pub symfs: Vec<PathBuf>,
     /// A folder of separate debug files
@@ -117,7 +118,7 @@ pub(super) struct Common {
     /// perf's build-ID cache [default: as perf has it, usually ~/.debug]
     #[arg(long, global = true, value_name = "DIR")]
     pub buildid_dir: Option<PathBuf>,
-    /// How to show C++ and Rust names
+    /// How to show C++, Rust and OCaml names
     #[arg(long, global = true, value_name = "STYLE", value_enum, default_value_t, ignore_case = true)]
     pub demangle: Demangle,
     /// Print the result as JSON, and messages as JSON lines
@@ -213,16 +214,16 @@ pub(super) enum Command {
     Perf {
         #[command(flatten)]
         select: Select,
-        /// record, top, report, script or annotate, and its arguments
+        /// perf's own options, then record, top, report, script or annotate, and its arguments
         #[arg(value_name = "ARGS", required = true, trailing_var_arg = true, allow_hyphen_values = true)]
         arguments: Vec<OsString>,
     },
     /// Put a recording and all that it needs in one tar file
-    #[command(after_help = "Example:\n  perfmap-gen pack -i perf.data -o profile.tar")]
+    #[command(after_help = "Example:\n  perfmap-gen pack -i perf.data -o profile.tar.zst")]
     Pack {
         #[command(flatten)]
         input: Input,
-        /// The pack to write; - is standard output
+        /// The pack to write, compressed if it is NAME.tar.zst or NAME.tar.gz; - is standard output
         #[arg(short, long, value_name = "FILE")]
         output: PathBuf,
         /// Leave out the code: names and lines still work, annotate and DWARF stacks do not
@@ -268,7 +269,7 @@ pub(super) enum Command {
     Record(Record),
     /// Show a recording or a pack without perf
     #[command(
-        after_help = "Example:\n  perfmap-gen report --sort container,symbol\n  perfmap-gen report --format flamegraph -o flame.svg"
+        after_help = "Example:\n  perfmap-gen report --sort container,symbol\n  perfmap-gen report --time 10%-20% --focus parse -o flame.svg\n  perfmap-gen report -i new.data --baseline old.data"
     )]
     Report(Report),
     /// Compare our name for each sample with stock perf's
@@ -279,6 +280,9 @@ pub(super) enum Command {
         /// Exit with 3 if more than this percentage is in conflict or named only by perf
         #[arg(long, value_name = "PERCENT", default_value = "0", value_parser = values::percentage)]
         threshold: f64,
+        /// Compare each sample's callers too
+        #[arg(long)]
+        stacks: bool,
         #[command(flatten)]
         kernel: KernelFiles,
     },
@@ -354,22 +358,17 @@ pub(super) struct Record {
 pub(super) struct Report {
     #[command(flatten)]
     pub input: Input,
-    /// What to write
-    #[arg(long, value_enum, default_value_t, ignore_case = true)]
-    pub format: Format,
+    /// Show what has changed since this recording or pack, by function name
+    #[arg(long, value_name = "FILE")]
+    pub baseline: Option<PathBuf>,
+    /// What to write [default: flamegraph for -o NAME.svg, pprof for NAME.pb.gz, and else table]
+    #[arg(long, value_enum, ignore_case = true)]
+    pub format: Option<Format>,
     /// Write here instead of standard output
     #[arg(short, long, value_name = "FILE", default_value = "-", hide_default_value = true)]
     pub output: PathBuf,
-    /// What tells rows apart
-    #[arg(
-        short,
-        long,
-        value_name = "KEYS",
-        value_enum,
-        value_delimiter = ',',
-        default_value = "comm,dso,symbol",
-        ignore_case = true
-    )]
+    /// What tells rows apart [default: comm,dso,symbol, and symbol with --baseline]
+    #[arg(short, long, value_name = "KEYS", value_enum, value_delimiter = ',', ignore_case = true)]
     pub sort: Vec<Key>,
     /// Only this event
     #[arg(short, long, value_name = "NAME")]
@@ -380,6 +379,18 @@ pub(super) struct Report {
     /// Only these processes
     #[arg(long, value_delimiter = ',', value_parser = values::pid)]
     pub pid: Vec<Pid>,
+    /// Only these threads
+    #[arg(long, value_delimiter = ',', value_parser = values::pid)]
+    pub tid: Vec<Pid>,
+    /// Only these times, as for perf: START,STOP in seconds, 10%-20%, or 10%/2
+    #[arg(long, value_name = "RANGES")]
+    pub time: Option<Times>,
+    /// Only stacks that have a function that matches
+    #[arg(long, value_name = "REGEX", value_parser = regex_lite::Regex::new)]
+    pub focus: Vec<regex_lite::Regex>,
+    /// Leave out stacks that have a function that matches
+    #[arg(long, value_name = "REGEX", value_parser = regex_lite::Regex::new)]
+    pub ignore: Vec<regex_lite::Regex>,
     /// Only this container, by its name or the start of its ID
     #[arg(long, value_name = "NAME", value_parser = values::container)]
     pub container: Vec<String>,
@@ -392,7 +403,7 @@ pub(super) struct Report {
     /// Only samples in these functions
     #[arg(short = 'S', long, alias = "symbol", value_name = "NAMES")]
     pub symbols: Vec<String>,
-    /// Show each function's share with all that it calls (the default with call chains)
+    /// Show each function's share with all that it calls (the default with call chains and no --baseline)
     #[arg(long, overrides_with = "no_children")]
     pub children: bool,
     /// Show only each function's own share

@@ -10,17 +10,18 @@ use crate::locate::Flags;
 use crate::log::{self, Level};
 use crate::ops::record::sampler::{CallGraph, Rate};
 use crate::ops::{self, Outcome};
-use crate::output::Format;
+use crate::output::{Format, Key};
 use crate::process::cgroup::Cgroup;
 use crate::process::procfs::Proc;
 use crate::process::select::Selector;
 use crate::process::wanted::Wanted;
+use crate::profile::filter::Filter;
 use crate::store::gc::Policy;
 use crate::store::perf_cache::PerfCache;
 use crate::store::perf_map::Access;
 use crate::text::shell_word;
 use crate::watch::Upkeep;
-use arguments::{Cli, Command, Common, KernelFiles, Map, MapAccess, Retention, Select};
+use arguments::{Cli, Command, Common, KernelFiles, Map, MapAccess, Report, Retention, Select};
 use clap::{CommandFactory, Parser, ValueEnum};
 use std::process::ExitCode;
 use std::time::Duration;
@@ -106,6 +107,43 @@ impl Retention {
 impl From<KernelFiles> for KernelFlags {
     fn from(files: KernelFiles) -> Self {
         Self { vmlinux: files.vmlinux, kallsyms: files.kallsyms }
+    }
+}
+
+impl Report {
+    fn request(self, json: bool) -> ops::report::Request {
+        let is_comparison = self.baseline.is_some();
+        ops::report::Request {
+            format: match self.format {
+                None | Some(Format::Table) if json => Format::Json,
+                format => format.or(Format::of_file(&self.output)).unwrap_or_default(),
+            },
+            input: self.input.input,
+            baseline: self.baseline,
+            output: self.output,
+            event: self.event,
+            sort: match self.sort[..] {
+                [] if is_comparison => vec![Key::Symbol],
+                [] => vec![Key::Comm, Key::Dso, Key::Symbol],
+                _ => self.sort,
+            },
+            times: self.time,
+            filter: Filter {
+                comms: self.comms,
+                pids: self.pid,
+                tids: self.tid,
+                wanted: Wanted { containers: self.container, pods: self.pod },
+                libraries: self.dsos,
+                symbols: self.symbols,
+                focus: self.focus,
+                ignore: self.ignore,
+            },
+            children: self.children || !(self.no_children || is_comparison),
+            inlined: self.inline,
+            lines: self.lines,
+            limit: self.percent_limit,
+            kernel: self.kernel.into(),
+        }
     }
 }
 
@@ -195,9 +233,7 @@ fn run(cli: Cli) -> Result<Outcome> {
         Command::Inject { input, output, mode, .. } => {
             ops::inject::run(&env()?, &input.input, output.as_deref(), mode, json)
         }
-        Command::Perf { select, mut arguments } => {
-            ops::perf::run(&settings, select.selector()?, &arguments.remove(0), arguments)
-        }
+        Command::Perf { select, arguments } => ops::perf::run(&settings, select.selector()?, arguments),
         Command::Pack { input, output, symbols_only, .. } => {
             ops::pack::pack(&env()?, &input.input, &output, symbols_only, json)
         }
@@ -246,30 +282,10 @@ fn run(cli: Cli) -> Result<Outcome> {
             };
             ops::record::run(&env()?, &request)
         }
-        Command::Report(report) => {
-            let request = ops::report::Request {
-                input: report.input.input,
-                output: report.output,
-                format: if json && report.format == Format::Table { Format::Json } else { report.format },
-                event: report.event,
-                sort: report.sort,
-                filter: ops::report::Filter {
-                    comms: report.comms,
-                    pids: report.pid,
-                    wanted: Wanted { containers: report.container, pods: report.pod },
-                    libraries: report.dsos,
-                    symbols: report.symbols,
-                },
-                children: !report.no_children,
-                inlined: report.inline,
-                lines: report.lines,
-                limit: report.percent_limit,
-                kernel: report.kernel.into(),
-            };
-            ops::report::run(&settings, request)
-        }
-        Command::Parity { input, threshold, kernel } => {
-            ops::parity::run(&env()?, &input.input, threshold, &kernel.into(), json)
+        Command::Report(report) => ops::report::run(&settings, report.request(json)),
+        Command::Parity { input, threshold, stacks, kernel } => {
+            let request = ops::parity::Request { input: input.input, threshold, stacks, kernel: kernel.into(), json };
+            ops::parity::run(&env()?, &request)
         }
         Command::Completions { shell } => {
             let mut script = Vec::new();

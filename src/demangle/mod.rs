@@ -1,4 +1,4 @@
-//! Turns mangled Rust and C++ symbol names into the names people read.
+//! Turns mangled Rust, C++ and OCaml symbol names into the names people read.
 //!
 //! Names come from untrusted binaries, so every route bounds its stack, time and output, and a
 //! name that exceeds a bound is shown mangled.
@@ -6,6 +6,7 @@
 mod bounded;
 mod fallback;
 mod itanium;
+mod ocaml;
 mod rust;
 #[cfg(test)]
 mod tests;
@@ -35,7 +36,7 @@ impl Demangler {
     /// Appends the shown form of `name` to `out`; the name itself when it is not mangled or
     /// cannot be demangled.
     pub(crate) fn write(&mut self, name: &str, style: Demangle, out: &mut String) {
-        let is_mangled = name.starts_with("_Z") || name.starts_with("_R");
+        let is_mangled = name.starts_with("_Z") || name.starts_with("_R") || name.starts_with("caml");
         if style == Demangle::None || !is_mangled || name.len() > MAX_LEN {
             out.push_str(name);
             return;
@@ -51,7 +52,9 @@ impl Demangler {
 
     /// Returns whether it succeeded. A failure may leave partial output.
     fn demangle(&mut self, symbol: &str, full: bool, out: &mut String) -> bool {
-        if rust::is_rust(symbol) {
+        if symbol.starts_with("caml") {
+            return ocaml::demangled(symbol).inspect(|name| out.push_str(name)).is_some();
+        } else if rust::is_rust(symbol) {
             return rust::write(symbol, full, out);
         }
         let start = out.len();

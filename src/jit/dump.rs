@@ -1,4 +1,4 @@
-//! jitdump files: records with a time each, that load code, move it, and give its source lines.
+//! jitdump files: records with a time each, that load code, move it, and give its source lines and unwind table.
 
 use super::code::Scope;
 use super::layer::{Bytes, Claim, Function};
@@ -6,7 +6,7 @@ use super::log::Text;
 use crate::addr::{ProcessAddr, Span};
 use crate::limits;
 use crate::perfdata::Fields;
-use crate::symbols::SourceLine;
+use crate::symbols::{SourceLine, Unwinding};
 use crate::sys::clock::SECOND;
 use crate::text::{Name, until_nul};
 use rustc_hash::FxHashMap;
@@ -18,6 +18,7 @@ const RECORD_HEADER: usize = 16;
 const LOAD: u32 = 0;
 const MOVE: u32 = 1;
 const LINES: u32 = 2;
+const UNWINDING: u32 = 4;
 /// The flag for times by the cycle counter.
 const CYCLES: u64 = 1;
 
@@ -72,19 +73,24 @@ fn events(bytes: &[u8]) -> (Vec<Event>, Option<String>) {
         return (events, Some("it does not start as a little-endian jitdump does".into()));
     }
     let (mut at, mut lines, mut by_index) = (first as usize, FxHashMap::default(), FxHashMap::<u64, usize>::default());
+    let mut unwinding = Bytes::default();
     while let Some((head, stamp)) = Fields(bytes).at(at).u64().zip(Fields(bytes).at(at + 8).u64()) {
         let (kind, size, stamp) = (head as u32, (head >> 32) as usize, stamp as i64);
         let (end, is_sized) = (at + size, (RECORD_HEADER..=limits::JIT_RECORD).contains(&size));
         let mut read = |mut body: Fields<'_>| {
             if kind == LINES {
                 lines.insert(body.u64()?, range(at + RECORD_HEADER, size - RECORD_HEADER));
+            } else if kind == UNWINDING {
+                unwinding = range(at + RECORD_HEADER, size - RECORD_HEADER);
             } else if kind == LOAD {
+                // It is for the next function that is loaded.
+                let unwinding = std::mem::take(&mut unwinding);
                 let (function, pid, index) = load(body, end)?;
                 let lines = lines.remove(&function.span.start.0).unwrap_or_default();
                 // A forked child may go on writing to its parent's file.
                 if pid == owner {
                     by_index.insert(index, events.len());
-                    events.push(Event { function: Function { lines, ..function }, stamp, end });
+                    events.push(Event { function: Function { lines, unwinding, ..function }, stamp, end });
                 }
             } else if kind == MOVE {
                 let mut body = body.at(24);
@@ -102,6 +108,7 @@ fn events(bytes: &[u8]) -> (Vec<Event>, Option<String>) {
             body => {
                 // Each child of CPython 3.13 writes the parent's buffer again, so there may be more after that.
                 let next = next_load(bytes, at, owner);
+                unwinding = Bytes::default();
                 let is_torn = is_sized && body.is_none() && next.is_none();
                 damage = damage
                     .or((!is_torn)
@@ -174,6 +181,26 @@ pub(super) fn claims(text: &Text, scope: &Scope<'_>) -> Vec<Claim> {
         }
     };
     events.into_iter().map(claim).collect()
+}
+
+/// The entry in a record that has three sizes and then an `.eh_frame` for one function.
+pub(super) fn unwinding(record: &[u8]) -> Option<Unwinding> {
+    fn entry<'a>(rest: &mut Fields<'a>) -> Option<Fields<'a>> {
+        rest.u32().filter(|&size| size as usize <= limits::NAME).and_then(|size| rest.take(size.into())).map(Fields)
+    }
+    fn leb128<'a>(rest: &mut Fields<'a>) -> Option<&'a [u8]> {
+        rest.take(rest.0.iter().position(|&byte| byte < 0x80)? as u64 + 1)
+    }
+    let mut rest = Fields(record).at(24);
+    let (mut common, own) = (entry(&mut rest)?, entry(&mut rest)?);
+    let (id, _version) = (common.u32()?, common.take(1)?);
+    let augmentation = common.take(until_nul(common.0).len() as u64 + 1)?;
+    let factors = [leb128(&mut common)?, leb128(&mut common)?, leb128(&mut common)?].concat();
+    let encodings = common.array().and_then(|[size]| common.take(size.into()))?;
+    // Runtimes write addresses of four bytes, which are right only in the file that perf makes.
+    let [0, own @ ..] = own.at(12).0 else { return None };
+    let is_known = id == 0 && matches!(augmentation, b"zR\0" | b"zLR\0") && encodings.last() == Some(&0x1b);
+    is_known.then(|| Unwinding { common: [&factors, common.0].concat(), own: own.into() })
 }
 
 /// The file that V8 meant by `stated`. Node 20 frees a name before it writes it, which spoils its first 16 bytes.

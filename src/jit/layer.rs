@@ -26,6 +26,8 @@ pub(super) struct Function {
     pub code: Bytes,
     /// A jitdump's record of its source lines.
     pub lines: Bytes,
+    /// The same for its unwind table.
+    pub unwinding: Bytes,
 }
 
 /// A function took its addresses at some time between `after` and `by`, by the recording's clock.
@@ -187,6 +189,8 @@ impl FunctionRef {
     pub fn binary(&self) -> Arc<Binary> {
         let (function, text) = (self.function(), &self.0.texts[self.function().text as usize]);
         let lines = super::dump::lines(text, self.0.bytes(function, &function.lines), self.name(), function.span.len());
-        Arc::new(Binary::Jit(Box::new(JitFunction::new(self.name(), function.span.len(), self.code().into(), lines))))
+        let mut own = JitFunction::new(self.name(), function.span.len(), self.code().into(), lines);
+        own.unwinding = super::dump::unwinding(self.0.bytes(function, &function.unwinding));
+        Arc::new(Binary::Jit(Box::new(own)))
     }
 }

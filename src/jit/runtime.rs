@@ -55,6 +55,11 @@ static RUNTIMES: [Runtime; 8] = [
 ];
 
 impl Runtime {
+    /// Whether each frame of its code has the caller's frame pointer beside the return address.
+    pub fn has_frames(&self) -> bool {
+        [JVM, ".NET", "Node", "wasmtime"].contains(&self.name)
+    }
+
     /// The runtime of a process that maps these files. One that others are embedded in comes last.
     pub fn of<'a>(paths: impl Iterator<Item = &'a Name>) -> Option<&'static Self> {
         let index = |path: &Name| {

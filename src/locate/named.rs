@@ -50,6 +50,13 @@ fn describe(path: &Path, sibling: Option<Pid>) -> String {
     path.display().to_string() + &sibling.map(|pid| format!(" in the mount namespace of pid {pid}")).unwrap_or_default()
 }
 
+/// The folder of `--symfs DIR[,LAYOUT]`, and whether its files go by the last part of their paths.
+pub(super) fn symfs_layout(given: &Path) -> (&Path, bool) {
+    use std::os::unix::ffi::OsStrExt;
+    let before = |layout: &[u8]| given.as_os_str().as_bytes().strip_suffix(layout).map(std::ffi::OsStr::from_bytes);
+    (before(b",flat").or(before(b",hierarchy")).map_or(given, Path::new), before(b",flat").is_some())
+}
+
 impl Hints {
     pub fn open(flags: &Flags, proc: &Arc<Proc>) -> Result<Self> {
         let mut hints = Self::default();
@@ -77,7 +84,9 @@ impl Hints {
             Root::HOST.enter(path).context(|| format!("cannot open {flag} {}", path.display()))
         };
         for path in &flags.symfs {
-            hints.symfs.push((path.clone(), enter("--symfs", path)?));
+            let (folder, is_flat) = symfs_layout(path);
+            hints.symfs.push((path.clone(), enter("--symfs", folder)?));
+            hints.debug_dirs.extend(is_flat.then(|| Folder::new("--symfs".into(), Root::HOST, folder.into())));
         }
         for path in &flags.debug_dirs {
             enter("--debug-dir", path)?;

@@ -130,7 +130,8 @@ fn symfs<'a>(locator: &'a Locator, Query { wanted, around, .. }: Query<'a>) -> C
         let open = move |path: Name| {
             examine(format!("--symfs {}", folder.display()), Origin::Vouched, root.open(path.as_path()))
         };
-        paths.clone().into_iter().map(open)
+        let paths = if super::named::symfs_layout(folder).1 { vec![wanted.path.base()] } else { paths.clone() };
+        paths.into_iter().map(open)
     }))
 }
 

@@ -10,6 +10,7 @@ use crate::id::BuildId;
 use crate::log;
 use crate::recording::{Containers, MAIN_PART, Recording};
 use crate::stock_perf::{self, Route};
+use crate::store::compression::Compression;
 use crate::store::pack::{Contents, Pack, RECORDING, member};
 use crate::store::perf_cache::{BINARY, KALLSYMS, PerfCache, SYMBOLS};
 use crate::sys::atomic::{self, Draft, Output, cannot_write, is_same_file, write_output};
@@ -60,8 +61,10 @@ pub(crate) fn pack(env: &Env, input: &Path, output: &Path, symbols_only: bool, j
     }
     containers.retain(|_, all| all.iter().any(|(_, container)| container.is_some()));
     let time = (replay.session.written / crate::sys::clock::SECOND).max(0) as u64;
-    write_output(output, |out| {
-        Contents { members, entries, kernel_build_id: kernel.build_id(), containers, time }.write(out)
+    let contents = Contents { members, entries, kernel_build_id: kernel.build_id(), containers, time };
+    write_output(output, |out| match Compression::of_name(output) {
+        Some(method) => method.compress(out, |out| contents.write(out)),
+        None => contents.write(out),
     })?;
     if json && !Output::is_stream(output) {
         print_json(&summary)?

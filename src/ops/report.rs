@@ -5,56 +5,26 @@ use crate::env::Settings;
 use crate::error::{Error, Result};
 use crate::evidence::kernel::{Kernel, KernelFlags};
 use crate::evidence::{self, Opened};
-use crate::id::{Container, Pid};
 use crate::log;
-use crate::mapping::JIT;
-use crate::output::{Format, Key, View};
-use crate::process::wanted::Wanted;
-use crate::profile::build::{self, Depth};
-use crate::profile::{Context, Location, Profile};
-use crate::reason::NO_SAMPLES;
-use crate::sys::atomic::{is_same_file, write_output};
+use crate::output::compare::{self, Side};
+use crate::output::{Format, Key, View, cut_lines};
+use crate::profile::Profile;
+use crate::profile::build::{self, Depth, Lines};
+use crate::profile::filter::Filter;
+use crate::profile::times::Times;
+use crate::reason::{NO_SAMPLES, Taken};
+use crate::sys::atomic::{Output, is_same_file, write_output};
 use crate::text::{percent, printable};
-use std::path::PathBuf;
-
-/// A sample is kept if it passes each list that is not empty.
-#[derive(Default)]
-pub(crate) struct Filter {
-    pub comms: Vec<String>,
-    pub pids: Vec<Pid>,
-    pub wanted: Wanted,
-    pub libraries: Vec<String>,
-    pub symbols: Vec<String>,
-}
-
-impl Filter {
-    fn keeps(&self, containers: &[&Container], context: &Context, leaf: &Location) -> bool {
-        fn passes<T>(list: &[T], test: impl Fn(&T) -> bool) -> bool {
-            list.is_empty() || list.iter().any(test)
-        }
-        // A C++ name may hold commas, so a value is tried whole as well as as a list.
-        let is = |wanted: &String, name: &str| wanted == name || wanted.split(',').any(|wanted| wanted == name);
-        // perf's own name for the code of one process's map.
-        let is_jit = |wanted: &String| {
-            leaf.library == JIT
-                && [&JIT[1..], JIT].iter().any(|name| is(wanted, &format!("{name} tid {}", context.pid)))
-        };
-        passes(&self.comms, |comm| is(comm, &context.comm) || (context.is_guest && is(comm, "exe")))
-            && passes(&self.pids, |pid| *pid == context.pid)
-            && (self.wanted.is_empty() || context.container.as_ref().is_some_and(|own| containers.contains(&own)))
-            && passes(&self.libraries, |library| {
-                is(library, leaf.library_name()) || is(library, &leaf.library) || is_jit(library)
-            })
-            && passes(&self.symbols, |symbol| is(symbol, &leaf.frame.function))
-    }
-}
+use std::path::{Path, PathBuf};
 
 pub(crate) struct Request {
     pub input: PathBuf,
+    pub baseline: Option<PathBuf>,
     pub output: PathBuf,
     pub format: Format,
     pub event: Option<String>,
     pub sort: Vec<Key>,
+    pub times: Option<Times>,
     pub filter: Filter,
     pub children: bool,
     pub inlined: bool,
@@ -80,57 +50,128 @@ fn events(profile: &Profile, wanted: Option<&str>) -> Result<Vec<usize>> {
     })
 }
 
-pub(crate) fn run(settings: &Settings, request: Request) -> Result<Outcome> {
-    let Request { input, output, format, mut sort, .. } = request;
-    if is_same_file(&input, &output) {
+/// A recording's profile, filtered.
+struct Loaded {
+    name: String,
+    profile: Profile,
+    taken: Taken,
+}
+
+fn load(settings: &Settings, request: &Request, input: &Path, kernel: &KernelFlags) -> Result<Loaded> {
+    let Request { format, sort, filter, .. } = request;
+    if is_same_file(input, &request.output) {
         return Err(Error::usage("the report would replace the recording").help("give -o another name"));
     }
-    let (source, session) = Opened::open(settings, &input)?;
-    let replay = evidence::replay(&source.env, session);
-    if request.lines && !sort.contains(&Key::Srcline) {
-        sort.push(Key::Srcline);
-    }
+    let (source, session) = Opened::open(settings, input)?;
+    let (replay, name) = (evidence::replay(&source.env, session), &source.recording.name);
     let depth = Depth {
-        callers: request.children || format != Format::Table,
+        callers: request.children || *format != Format::Table || filter.needs_callers(),
         inlined: request.inlined,
-        lines: sort.contains(&Key::Srcline),
+        lines: match format {
+            Format::Pprof => Lines::Own,
+            _ if sort.contains(&Key::Srcline) => Lines::Innermost,
+            _ => Lines::None,
+        },
+        threads: sort.contains(&Key::Tid) || !filter.tids.is_empty(),
         demangle: settings.demangle,
         taken: source.env.locator.taken(),
     };
-    let mut profile =
-        build::build(&source.recording, &replay, &Kernel::new(&source.env, &replay, &request.kernel)?, depth)?;
-    evidence::check_named_files(&source.env, &replay)?;
-    let all: Vec<_> = profile.contexts.iter().filter_map(|context| context.container.clone()).collect();
-    let containers = request.filter.wanted.among(&all);
-    request.filter.wanted.check_found(&all, "in the recording").unwrap_or_else(|error| log::setback(&error));
-    profile.retain(|context, leaf| request.filter.keeps(&containers, context, leaf));
+    let kernel = Kernel::new(&source.env, &replay, kernel)?;
+    let mut profile = build::build(&source.recording, &replay, &kernel, depth, request.times.as_ref())?;
+    // With two recordings, a file may be meant for the other.
+    if request.baseline.is_none() {
+        evidence::check_named_files(&source.env, &replay)?;
+    }
     if replay.session.samples == 0 {
-        log::warn(format!("{} has no samples: {NO_SAMPLES}", source.recording.name));
+        log::warn(format!("{name} has no samples: {NO_SAMPLES}"));
+    } else if let Some(all) = profile.times.as_ref().filter(|_| request.times.is_some() && profile.contexts.is_empty())
+    {
+        let [first, last] =
+            [all.start(), all.end()].map(|time| format!("{}.{:09}", time / 1_000_000_000, time % 1_000_000_000));
+        log::warn(format!("--time matches no sample in {name}; it has {first},{last}"));
     }
-    let view = View {
-        events: events(&profile, request.event.as_deref())?,
-        sort,
-        children: request.children && (profile.has_callers || request.inlined),
-        limit: request.limit.unwrap_or(if format == Format::Tree { 0.5 } else { 0.0 }),
+    filter.apply(&mut profile, name).iter().for_each(log::setback);
+    Ok(Loaded {
+        name: printable(name.as_bytes()).into(),
+        profile,
         taken: crate::stock_perf::taken(&source.env, &replay),
-        title: printable(source.recording.name.as_bytes()).into(),
-    };
-    write_output(&output, |out| format.write(&profile, &view, out))?;
-    if let (Format::Folded | Format::Flamegraph | Format::Pprof, Some(&first)) = (format, view.events.first()) {
-        let event = &profile.events[first];
-        if view.events.len() > 1 {
-            log::info(format!("this is the event {}; choose another with --event", event.name));
-        }
-        let unknown = profile.unknown(first).iter().map(|(.., weight)| weight.samples).sum();
-        if unknown > 0 {
-            log::info(format!(
-                "{:.2}% of the samples are unknown; `perfmap-gen explain -i` says why",
-                percent(unknown, event.weight.samples)
-            ));
-        }
+    })
+}
+
+/// Says what a format has no place for.
+fn tell(Loaded { name, profile, .. }: &Loaded, event: usize) {
+    let unknown = profile.unknown(event).iter().map(|(.., weight)| weight.samples).sum();
+    if unknown > 0 {
+        let share = percent(unknown, profile.events[event].weight.samples);
+        log::info(format!("{share:.2}% of the samples are unknown; `perfmap-gen explain -i {name}` says why"));
     }
-    let complete = view.events.iter().all(|&event| profile.unknown(event).is_empty());
+    cut_lines(profile, event).iter().for_each(log::info);
+}
+
+/// The baseline's event that is like `event` of `new`, or else its first.
+fn counterpart(old: &Loaded, new: &Loaded, event: usize) -> Result<usize> {
+    let name = &*new.profile.events[event].name;
+    let alike = events(&old.profile, Some(name)).or_else(|_| events(&old.profile, name.split([':', '/']).next()));
+    let all = alike.or_else(|_| {
+        log::warn(format!("{} has no event {name}, so two different events are compared", old.name));
+        events(&old.profile, None)
+    })?;
+    all.first().copied().ok_or_else(|| Error::new(format!("{} has no events", old.name)))
+}
+
+fn check_baseline(request: &Request, baseline: &Path) -> Result<()> {
+    match request.format {
+        Format::Tree | Format::Pprof => Err(Error::usage("this format cannot show a comparison")
+            .help("with --baseline, --format takes table, flamegraph, folded or json")),
+        _ if Output::is_stream(baseline) && baseline == request.input => {
+            Err(Error::usage("one stream cannot be both recordings").help("save the baseline, and give its name"))
+        }
+        _ => Ok(()),
+    }
+}
+
+pub(crate) fn run(settings: &Settings, mut request: Request) -> Result<Outcome> {
+    if request.lines && !request.sort.contains(&Key::Srcline) {
+        request.sort.push(Key::Srcline);
+    }
+    request.baseline.iter().try_for_each(|baseline| check_baseline(&request, baseline))?;
+    let (mut new, format) = (load(settings, &request, &request.input, &request.kernel)?, request.format);
+    let mut view = View {
+        events: events(&new.profile, request.event.as_deref())?,
+        sort: request.sort.clone(),
+        children: request.children && (new.profile.has_callers || request.inlined),
+        limit: request.limit.unwrap_or(if format == Format::Tree { 0.5 } else { 0.0 }),
+        taken: new.taken,
+        title: new.name.clone(),
+    };
+    let mut complete = view.events.iter().all(|&event| new.profile.unknown(event).is_empty());
+    let first = view.events.first().copied();
+    if let Some((baseline, event)) = request.baseline.as_ref().zip(first) {
+        // These options are about one recording's processes and kernel.
+        let settings = Settings { merge: Vec::new(), ..settings.clone() };
+        let mut old = load(&settings, &request, baseline, &KernelFlags::default())?;
+        let old_event = counterpart(&old, &new, event)?;
+        [&mut old.profile, &mut new.profile].into_iter().for_each(compare::make_comparable);
+        view.title = format!("{} against {}", new.name, old.name);
+        let sides = [(&old, old_event), (&new, event)].map(|(Loaded { name, profile, .. }, event)| Side {
+            name,
+            profile,
+            event,
+        });
+        write_output(&request.output, |out| compare::write(format, &sides, &view, out))?;
+        tell(&old, old_event);
+        complete &= old.profile.unknown(old_event).is_empty();
+    } else {
+        write_output(&request.output, |out| format.write(&new.profile, &view, out))?;
+    }
+    let is_bare = request.baseline.is_some() || matches!(format, Format::Folded | Format::Flamegraph | Format::Pprof);
+    if let Some(event) = first.filter(|_| is_bare) {
+        if view.events.len() > 1 {
+            log::info(format!("this is the event {}; choose another with --event", new.profile.events[event].name));
+        }
+        tell(&new, event);
+    }
     // Freeing each stack takes a tenth of the time, and the program is about to end.
-    std::mem::forget(profile);
+    std::mem::forget(new);
     Ok(Outcome::complete_if(complete))
 }

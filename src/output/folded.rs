@@ -1,7 +1,7 @@
 //! Folded stacks: `comm;outermost;…;innermost COUNT`.
 
 use super::View;
-use crate::profile::{Profile, Stack};
+use crate::profile::{Cut, Profile, Stack};
 use rayon::prelude::*;
 use std::io::{self, Write};
 
@@ -17,33 +17,49 @@ fn frame(name: &str) -> String {
     if name.is_empty() || name.starts_with(['#', ' ']) { format!("_{name}") } else { name }
 }
 
-pub(super) fn write(profile: &Profile, view: &View, out: &mut dyn Write) -> io::Result<()> {
-    let comms = profile.contexts.iter().map(|context| frame(&context.comm));
+/// Gives `each` the names and the samples of every distinct line, in order.
+pub(super) fn for_each(
+    profile: &Profile,
+    event: usize,
+    mut each: impl FnMut(&[&str], u64) -> io::Result<()>,
+) -> io::Result<()> {
+    let comms = profile.contexts.iter().map(|context| frame(&context.comm)).chain([Cut::LABEL.into()]);
     let names: Vec<_> = profile.locations.iter().map(|location| frame(&location.label())).chain(comms).collect();
     // Stacks are merged and sorted as lists of ranks, which are much shorter than their text.
     let mut sorted: Vec<_> = names.iter().collect();
     sorted.sort_unstable();
     sorted.dedup();
     let ranks: Vec<_> = names.iter().map(|name| sorted.partition_point(|other| *other < name) as u32).collect();
-    let stacks: Vec<_> = view.events.iter().take(1).flat_map(|&event| profile.stacks(event)).collect();
+    let stacks: Vec<_> = profile.stacks(event).collect();
     let ranked = |stack: &Stack<'_>| {
         let frames = stack.frames.iter().rev().map(|&id| ranks[id as usize]);
-        let path: Vec<_> = [ranks[profile.locations.len() + stack.context_id]].into_iter().chain(frames).collect();
+        let (comm, cut) = (ranks[profile.locations.len() + stack.context_id], stack.cut.and(ranks.last().copied()));
+        let path: Vec<_> = [comm].into_iter().chain(cut).chain(frames).collect();
         // The start of the path decides most comparisons, without a trip to memory.
         (std::array::from_fn::<_, 4, _>(|depth| path.get(depth).copied().unwrap_or(0)), path, stack.weight.samples)
     };
     let mut lines: Vec<_> = stacks.par_iter().map(ranked).collect();
     lines.par_sort_unstable();
-    let mut text = Vec::new();
+    let mut path = Vec::new();
     for alike in lines.chunk_by(|a, b| a.0 == b.0 && a.1 == b.1) {
+        path.clear();
+        path.extend(alike[0].1.iter().map(|&rank| sorted[rank as usize].as_str()));
+        each(&path, alike.iter().map(|(.., samples)| samples).sum())?;
+    }
+    Ok(())
+}
+
+pub(super) fn write(profile: &Profile, view: &View, out: &mut dyn Write) -> io::Result<()> {
+    let Some(&event) = view.events.first() else { return Ok(()) };
+    let mut text = Vec::new();
+    for_each(profile, event, |names, samples| {
         text.clear();
-        for &rank in &alike[0].1 {
-            text.extend_from_slice(sorted[rank as usize].as_bytes());
+        for name in names {
+            text.extend_from_slice(name.as_bytes());
             text.push(b';');
         }
         text.pop();
-        writeln!(text, " {}", alike.iter().map(|(.., samples)| samples).sum::<u64>())?;
-        out.write_all(&text)?;
-    }
-    Ok(())
+        writeln!(text, " {samples}")?;
+        out.write_all(&text)
+    })
 }

@@ -6,14 +6,20 @@ use crate::text::percent;
 use serde_json::{Map, Value, json};
 use std::io::{self, Write};
 
+/// A row's cells, each under the name of its sort key.
+pub(super) fn keys(view: &View, cells: Vec<String>) -> Map<String, Value> {
+    let value = |key: &Key, cell: String| match key {
+        Key::Pid | Key::Tid => json!(cell.parse::<i32>().ok()),
+        _ => json!(cell),
+    };
+    view.sort.iter().zip(cells).map(|(key, cell)| (key.field().into(), value(key, cell))).collect()
+}
+
 fn event(profile: &Profile, view: &View, index: usize) -> Value {
     let total = &profile.events[index];
     let share = |weight: Weight| percent(weight.period, total.weight.period);
     let rows = rank::rows(profile, view, index).into_iter().map(|row| {
-        let value =
-            |key: &Key, cell: String| if *key == Key::Pid { json!(cell.parse::<i32>().ok()) } else { json!(cell) };
-        let mut fields: Map<_, _> =
-            view.sort.iter().zip(row.cells).map(|(key, cell)| (key.field().into(), value(key, cell))).collect();
+        let mut fields = keys(view, row.cells);
         fields.extend([("samples".into(), json!(row.own.samples)), ("self_percent".into(), json!(share(row.own)))]);
         fields.extend(view.children.then(|| ("children_percent".into(), json!(share(row.total)))));
         fields
@@ -24,10 +30,15 @@ fn event(profile: &Profile, view: &View, index: usize) -> Value {
     let stacks = profile.stacks(index).map(|stack| {
         let (context, Weight { period, samples }) = (stack.context, stack.weight);
         let [container, name, pod] = context.container_fields();
-        json!({ "comm": context.comm, "pid": context.pid as i32, "container": container, "container_name": name, "pod": pod, "frames": stack.frames, "samples": samples, "period": period })
+        json!({ "comm": context.comm, "pid": context.pid as i32, "tid": context.tid.map(|tid| tid as i32), "container": container, "container_name": name, "pod": pod, "frames": stack.frames, "cut": stack.cut, "samples": samples, "period": period })
     });
+    let cuts = profile.cuts(index).into_iter().map(|(cut, library, weight)| {
+        json!({ "library": library, "reason": cut, "next_step": cut.words().1, "samples": weight.samples, "percent": share(weight) })
+    });
+    let (cuts, kept): (Vec<_>, _) = (cuts.collect(), profile.kept(index));
     let (rows, unknown, stacks): (Vec<_>, Vec<_>, Vec<_>) = (rows.collect(), unknown.collect(), stacks.collect());
-    json!({ "name": total.name, "samples": total.weight.samples, "period": total.weight.period, "rows": rows, "unknown": unknown, "stacks": stacks })
+    json!({ "name": total.name, "samples": total.weight.samples, "period": total.weight.period, "kept_samples": kept.samples, "kept_period": kept.period,
+        "rows": rows, "unknown": unknown, "cut": cuts, "stacks": stacks })
 }
 
 pub(super) fn write(profile: &Profile, view: &View, out: &mut dyn Write) -> io::Result<()> {

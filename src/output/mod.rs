@@ -1,5 +1,6 @@
 //! The formats of `report`. Names arrive printable; each format escapes what is special to it.
 
+pub(crate) mod compare;
 mod flamegraph;
 mod folded;
 mod json;
@@ -11,6 +12,7 @@ mod tree;
 use crate::profile::Profile;
 pub(crate) use rank::Key;
 use std::io::{self, Write};
+pub(crate) use table::cut_lines;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
 pub(crate) enum Format {
@@ -42,6 +44,13 @@ pub(crate) struct View {
 }
 
 impl Format {
+    /// The format that a file of this name would have.
+    pub fn of_file(path: &std::path::Path) -> Option<Self> {
+        let name = path.to_string_lossy().to_lowercase();
+        let known = [(".svg", Self::Flamegraph), (".pb.gz", Self::Pprof)];
+        known.into_iter().find(|(end, _)| name.ends_with(end)).map(|(_, format)| format)
+    }
+
     pub fn write(self, profile: &Profile, view: &View, out: &mut dyn Write) -> io::Result<()> {
         let write = match self {
             Self::Table => table::write,

@@ -10,6 +10,7 @@ use rustc_hash::FxHashMap;
 pub(crate) enum Key {
     Comm,
     Pid,
+    Tid,
     /// Its ID
     Container,
     #[value(alias = "container_name", alias = "name")]
@@ -24,18 +25,19 @@ pub(crate) enum Key {
 
 impl Key {
     pub fn heading(self) -> &'static str {
-        ["Command", "Pid", "Container", "Container Name", "Pod", "Shared Object", "Symbol", "Source:Line"]
+        ["Command", "Pid", "Tid", "Container", "Container Name", "Pod", "Shared Object", "Symbol", "Source:Line"]
             [self as usize]
     }
 
     pub fn field(self) -> &'static str {
-        ["comm", "pid", "container", "container_name", "pod", "library", "symbol", "srcline"][self as usize]
+        ["comm", "pid", "tid", "container", "container_name", "pod", "library", "symbol", "srcline"][self as usize]
     }
 
     fn of_context(self, context: &Context) -> Option<String> {
         match self {
             Self::Comm => Some(context.comm.clone()),
             Self::Pid => Some((context.pid as i32).to_string()),
+            Self::Tid => context.tid.map(|tid| (tid as i32).to_string()),
             Self::Container => Some(context.container.as_ref().map_or("-".into(), Container::short_id)),
             Self::ContainerName => {
                 Some(context.container.as_ref().map_or("-".into(), |own| own.name.clone().unwrap_or(own.short_id())))
@@ -71,12 +73,9 @@ fn classes<T>(items: &[T], cells: impl Fn(&T) -> Vec<String>) -> Vec<u32> {
     items.iter().map(|item| distinct.insert_full(cells(item)).0 as u32).collect()
 }
 
-/// The heaviest first.
-pub(super) fn rows<'a>(profile: &'a Profile, view: &View, event: usize) -> Vec<Row<'a>> {
+fn add_up<'a>(profile: &'a Profile, view: &View, event: usize, by_path: bool) -> impl Iterator<Item = Row<'a>> {
     let by_location = classes(&profile.locations, |location| {
-        // Two libraries may have one name, and two functions too.
-        let path =
-            (view.sort.contains(&Key::Dso) || view.sort.contains(&Key::Symbol)).then(|| location.library.clone());
+        let path = by_path.then(|| location.library.clone());
         view.sort.iter().filter_map(|key| key.of_location(location)).chain(path).collect()
     });
     let by_context =
@@ -103,10 +102,20 @@ pub(super) fn rows<'a>(profile: &'a Profile, view: &View, event: usize) -> Vec<R
             }
         }
     }
+    rows.into_values().map(|(row, _)| row)
+}
+
+/// One row for the same cells, whichever files they come from.
+pub(super) fn rows_by_name<'a>(profile: &'a Profile, view: &View, event: usize) -> impl Iterator<Item = Row<'a>> {
+    add_up(profile, view, event, false)
+}
+
+/// The heaviest first.
+pub(super) fn rows<'a>(profile: &'a Profile, view: &View, event: usize) -> Vec<Row<'a>> {
+    // Two libraries may have one name, and two functions too.
+    let by_path = view.sort.contains(&Key::Dso) || view.sort.contains(&Key::Symbol);
     let whole = profile.events[event].weight.period;
-    let mut rows: Vec<_> = rows
-        .into_values()
-        .map(|(row, _)| row)
+    let mut rows: Vec<_> = add_up(profile, view, event, by_path)
         .filter(|row| crate::text::percent(row.total.period, whole) >= view.limit)
         .collect();
     rows.sort_by(|a, b| (b.total, b.own, &a.cells).cmp(&(a.total, a.own, &b.cells)));

@@ -6,11 +6,26 @@ use crate::text::{count, percent};
 use std::io::{self, Write};
 
 pub(super) fn heading(profile: &Profile, event: usize, out: &mut dyn Write) -> io::Result<()> {
-    let total = &profile.events[event];
-    writeln!(out, "# {} of event '{}', {} lost\n#", count(total.weight.samples, "sample"), total.name, profile.lost)
+    let (total, kept) = (&profile.events[event], profile.kept(event).samples);
+    writeln!(out, "# {} of event '{}', {} lost", count(kept, "sample"), total.name, profile.lost)?;
+    if kept < total.weight.samples {
+        writeln!(out, "# Shares are of the {} before the filters", total.weight.samples)?;
+    }
+    writeln!(out, "#")
 }
 
-/// What share has no name, and why.
+/// The share of stacks that are cut, if any are, and then that of each cause with its cure.
+pub(crate) fn cut_lines(profile: &Profile, event: usize) -> Vec<String> {
+    let (cuts, whole) = (profile.cuts(event), profile.events[event].weight.period);
+    let sum = cuts.iter().map(|(.., weight)| weight.period).reduce(u64::saturating_add);
+    let causes = cuts.iter().take(10).map(|(cut, library, weight)| {
+        let ((cause, cure), place) = (cut.words(), library.map(|library| format!("{library}: ")).unwrap_or_default());
+        format!("{:6.2}%  {place}{cause}; {cure}", percent(weight.period, whole))
+    });
+    sum.map(|sum| format!("{:.2}% of the stacks are cut", percent(sum, whole))).into_iter().chain(causes).collect()
+}
+
+/// What share has no name or lacks callers, and why.
 pub(super) fn footer(profile: &Profile, view: &View, event: usize, out: &mut dyn Write) -> io::Result<()> {
     let (unknown, whole) = (profile.unknown(event), profile.events[event].weight.period);
     let sum = unknown.iter().map(|(.., weight)| weight.period).fold(0, u64::saturating_add);
@@ -24,7 +39,7 @@ pub(super) fn footer(profile: &Profile, view: &View, event: usize, out: &mut dyn
         let step = crate::Reason::NoSymbol.next_step(view.taken);
         writeln!(out, "# {share:.2}% is in functions that have bounds but no name; {step}")?;
     }
-    Ok(())
+    cut_lines(profile, event).iter().try_for_each(|line| writeln!(out, "# {line}"))
 }
 
 pub(super) fn write(profile: &Profile, view: &View, out: &mut dyn Write) -> io::Result<()> {

@@ -1,7 +1,7 @@
 //! A call tree, callers first.
 
 use super::{View, table};
-use crate::profile::{Profile, Weight};
+use crate::profile::{Cut, Profile, Weight};
 use crate::text::percent;
 use rustc_hash::FxHashMap;
 use std::io::{self, Write};
@@ -24,9 +24,8 @@ pub(super) fn write(profile: &Profile, view: &View, out: &mut dyn Write) -> io::
         let (mut nodes, mut edges) = (vec![Node::default()], FxHashMap::default());
         for stack in profile.stacks(event) {
             let mut at = 0;
-            for label in
-                [&*stack.context.comm].into_iter().chain(stack.frames.iter().rev().map(|&id| &*labels[id as usize]))
-            {
+            let frames = stack.frames.iter().rev().map(|&id| &*labels[id as usize]);
+            for label in [&*stack.context.comm].into_iter().chain(stack.cut.map(|_| Cut::LABEL)).chain(frames) {
                 at = *edges.entry((at, label)).or_insert_with(|| {
                     let new = nodes.len();
                     nodes[at].children.push(new);

@@ -61,6 +61,11 @@ pub(crate) struct Event {
     pub clock: Option<i32>,
     /// Whether it counts nanoseconds.
     pub is_time: bool,
+    /// Its ID in tracefs, while that is all that is known of it.
+    pub unnamed_tracepoint: Option<u64>,
+    /// Whether each new thread gets a counter of its own.
+    pub is_inherited: bool,
+    defers_chains: bool,
     has_trailer: bool,
 }
 
@@ -87,8 +92,25 @@ impl Event {
             period: if flag(10) { 1 } else { word(16) },
             clock: flag(25).then(|| (word(88) >> 32) as i32),
             is_time: kind == 1 && config <= 1,
+            unnamed_tracepoint: (kind == 2).then_some(config),
+            is_inherited: flag(1),
+            defers_chains: flag(38),
             has_trailer: flag(18),
         }
+    }
+
+    pub fn rename(&mut self, name: String) {
+        (self.name, self.unnamed_tracepoint) = (name, None);
+    }
+
+    /// Whether its branch stack is the processor's record of the calls that have not returned.
+    #[inline]
+    pub fn has_call_stack(&self) -> bool {
+        self.has(BRANCH_STACK) && self.branch_type & 1 << 11 != 0
+    }
+
+    pub fn has_callers(&self) -> bool {
+        self.has(CALLCHAIN | STACK_USER) || self.has_call_stack()
     }
 
     #[inline]
@@ -131,7 +153,7 @@ impl Events {
 
     /// Whether they hold addresses outside their call chains.
     pub fn hide_addresses(&self) -> bool {
-        self.list.iter().any(|event| event.has(BRANCH_STACK | STACK_USER))
+        self.list.iter().any(|event| event.has(BRANCH_STACK | STACK_USER) || event.defers_chains)
     }
 
     /// Whether samples hold a copy of the stack, to be unwound later.
@@ -163,6 +185,12 @@ impl Events {
         let mut trailer: Vec<_> = stated.flat_map(|(_, value)| value.to_le_bytes()).collect();
         trailer.resize(first.trailer_size(), 0);
         trailer
+    }
+
+    /// The thread of a record that is no sample.
+    pub fn tid_of(&self, record: Raw<'_>) -> Option<u32> {
+        let (_, event) = self.of(record).filter(|(_, event)| event.has_trailer && event.has(TID))?;
+        Fields(record.0).at(record.0.len().checked_sub(event.trailer_size())? + 4).u32()
     }
 
     /// The timestamp of a record that is no sample; 0 for those that perf made up at the start.

@@ -16,6 +16,8 @@ pub(crate) const AUXTRACE_INDEX: usize = 18;
 pub(crate) const FOLDER_FORMAT: usize = 24;
 pub(crate) const COMPRESSION: usize = 27;
 
+const UPDATE_OF_NAME: u64 = 2;
+
 /// perf's name for the kernel's own code.
 pub(crate) const KERNEL: &str = "[kernel.kallsyms]";
 
@@ -77,8 +79,43 @@ impl Facts {
             }
             kind::HEADER_FEATURE => self.add_feature(usize::try_from(body.u64()?).ok()?, body.0),
             kind::HEADER_BUILD_ID => self.add_build_id(record)?,
+            kind::EVENT_UPDATE if body.u64()? == UPDATE_OF_NAME => {
+                let index = self.events.with_id(body.u64()?)?;
+                self.events.list[index].rename(printable(until_nul(body.0)).into_owned());
+            }
             kind::AUXTRACE => self.has_trace = true,
             _ => {}
+        }
+        Some(())
+    }
+
+    /// Names the tracepoints that nothing else has named, from the formats that perf copied out of tracefs.
+    pub fn add_tracing_data(&mut self, bytes: &[u8]) -> Option<()> {
+        fn text<'a>(fields: &mut Fields<'a>) -> Option<&'a [u8]> {
+            fields.take(until_nul(fields.0).len() as u64 + 1).map(until_nul)
+        }
+        fn file<'a>(fields: &mut Fields<'a>) -> Option<&'a [u8]> {
+            fields.u64().and_then(|size| fields.take(size))
+        }
+        let mut fields = Fields(bytes.strip_prefix(b"\x17\x08\x44tracing")?);
+        // A version, the sizes of a word and a page, two named files, and ftrace's own formats.
+        text(&mut fields).and(fields.take(6))?;
+        (0..2).try_for_each(|_| text(&mut fields).and(file(&mut fields)).map(drop))?;
+        (0..fields.u32()?).try_for_each(|_| file(&mut fields).map(drop))?;
+        let mut names = FxHashMap::default();
+        for _ in 0..fields.u32()? {
+            let system = text(&mut fields).filter(|system| system.len() < 256)?;
+            for _ in 0..fields.u32()? {
+                let mut lines = crate::text::lines(file(&mut fields)?);
+                let mut value = |key: &[u8]| lines.next()?.strip_prefix(key).filter(|value| value.len() < 256);
+                let (name, id) = (value(b"name: ")?, printable(value(b"ID: ")?).parse::<u64>().ok()?);
+                names.insert(id, format!("{}:{}", printable(system), printable(name)));
+            }
+        }
+        for event in &mut self.events.list {
+            if let Some(name) = event.unnamed_tracepoint.and_then(|id| names.get(&id)) {
+                event.rename(name.clone());
+            }
         }
         Some(())
     }
@@ -115,7 +152,7 @@ impl Facts {
             let (ids, name) = (fields.u32()?, string(&mut fields)?);
             let first_id = Fields(fields.take(8 * u64::from(ids))?).u64();
             let index = first_id.and_then(|id| self.events.with_id(id)).unwrap_or(position);
-            self.events.list.get_mut(index)?.name = name;
+            self.events.list.get_mut(index)?.rename(name);
         }
         Some(())
     }

@@ -119,7 +119,7 @@ impl Unpacker {
                 return Err(invalid("its compressed data is damaged"));
             }
             // These stay in memory.
-            MMAP | MMAP2 | COMM | FORK | EXIT | KSYMBOL | LOST | LOST_SAMPLES => 128 + size as u64,
+            MMAP | MMAP2 | COMM | FORK | EXIT | KSYMBOL | LOST | LOST_SAMPLES | CALLCHAIN_DEFERRED => 128 + size as u64,
             HEADER_ATTR | HEADER_BUILD_ID | HEADER_FEATURE => 128 + 4 * size as u64,
             _ => 4,
         };

@@ -6,6 +6,13 @@ use super::{Fields, Mode, Raw};
 use crate::addr::ProcessAddr;
 use crate::id::Pid;
 
+/// Bits of `read_format`.
+const TIMES: u64 = 1 | 2;
+const COUNTER_ID: u64 = 4;
+const GROUP: u64 = 8;
+const LOST: u64 = 16;
+const USER_DEFERRED: u64 = -640i64 as u64;
+
 pub(crate) struct Sample<'a> {
     /// An index into the recording's events.
     pub event: usize,
@@ -23,7 +30,13 @@ pub(crate) struct Sample<'a> {
 /// The stack-related fields, which take longer to reach.
 #[derive(Default)]
 pub(crate) struct Stack<'a> {
-    chain: &'a [u8],
+    chain: Fields<'a>,
+    /// Stands for the user-space part of the chain, which comes in a record of its own.
+    cookie: Option<u64>,
+    /// The entries of a branch stack, if they are calls.
+    calls: &'a [u8],
+    /// Whether it has user-space registers and was meant to have `memory`.
+    pub is_copied: bool,
     /// The registers that the event's mask selects, lowest first. Empty for 32-bit code.
     registers: &'a [u8],
     mask: u64,
@@ -51,6 +64,24 @@ impl<'a> Sample<'a> {
         self.rest.words()
     }
 
+    /// The bytes of the times, which stand once, and of each counter.
+    fn read_sizes(&self) -> (usize, usize) {
+        let size = |bits: u64| 8 * (self.layout.read_format & bits).count_ones() as usize;
+        (size(TIMES), 8 + size(COUNTER_ID | LOST))
+    }
+
+    /// The ID and the running total of each counter that was read with it, as for `{a,b}:S`.
+    pub fn counters(&self) -> Option<impl Iterator<Item = (u64, u64)> + use<'a>> {
+        let (format, (times, each), rest) = (self.layout.read_format, self.read_sizes(), self.rest);
+        if !self.layout.has(READ) || format & COUNTER_ID == 0 {
+            return None;
+        }
+        let (count, first, id) =
+            if format & GROUP != 0 { (rest.at(0).u64()?, 8 + times, 8) } else { (1, 0, 8 + times) };
+        let counters = (0..count as usize).map(move |index| rest.at(first + index * each));
+        Some(counters.map_while(move |mut counter| counter.at(id).u64().zip(counter.u64())))
+    }
+
     /// As much of it as is intact.
     pub fn stack(&self) -> Stack<'a> {
         let mut stack = Stack { mask: self.layout.registers, ..Stack::default() };
@@ -59,19 +90,23 @@ impl<'a> Sample<'a> {
     }
 
     fn read_stack(&self, stack: &mut Stack<'a>) -> Option<()> {
-        const GROUP: u64 = 8;
         const HARDWARE_INDEX: u64 = 1 << 17;
         const BRANCH_COUNTERS: u64 = 1 << 19;
         let (layout, mut rest) = (self.layout, self.rest);
         if layout.has(READ) {
-            let words = |bits: u64| u64::from((layout.read_format & bits).count_ones());
             let values = if layout.read_format & GROUP != 0 { rest.u64()? } else { 1 };
-            // Both times stand once; each value may have an ID and a count of lost samples.
-            rest.take(values.checked_mul(8 + 8 * words(4 | 16))?.checked_add(8 * words(1 | 2))?)?;
+            let (times, each) = self.read_sizes();
+            rest.take(values.checked_mul(each as u64)?.checked_add(times as u64)?)?;
         }
         if layout.has(CALLCHAIN) {
             let count = rest.u64()?;
-            stack.chain = rest.take(count.checked_mul(8)?)?;
+            let mut chain = rest.take(count.checked_mul(8)?)?;
+            if let Some((before, end)) = chain.split_last_chunk::<16>()
+                && Fields(end).u64() == Some(USER_DEFERRED)
+            {
+                (chain, stack.cookie) = (before, Fields(end).at(8).u64());
+            }
+            stack.chain = Fields(chain);
         }
         if layout.has(RAW) {
             let size = rest.u32()?;
@@ -79,12 +114,16 @@ impl<'a> Sample<'a> {
         }
         if layout.has(BRANCH_STACK) {
             let (count, extra) = (rest.u64()?, |bit: u64| if layout.branch_type & bit != 0 { 8 } else { 0 });
-            rest.take(count.checked_mul(24 + extra(BRANCH_COUNTERS))?.checked_add(extra(HARDWARE_INDEX))?)?;
+            rest.take(extra(HARDWARE_INDEX))?;
+            let entries = rest.take(count.checked_mul(24)?)?;
+            stack.calls = if layout.has_call_stack() { entries } else { &[] };
+            rest.take(count * extra(BRANCH_COUNTERS))?;
         }
         if layout.has(REGS_USER) {
             let abi = rest.u64()?;
             let registers = rest.take(if abi == 0 { 0 } else { 8 * u64::from(layout.registers.count_ones()) })?;
             stack.registers = if abi == 2 { registers } else { &[] };
+            stack.is_copied = abi != 0 && layout.has(STACK_USER);
         }
         if layout.has(STACK_USER) {
             let size = rest.u64()?;
@@ -95,18 +134,32 @@ impl<'a> Sample<'a> {
     }
 }
 
+/// A call chain, innermost first, and whose code each address is in.
+pub(crate) fn chain(entries: Fields<'_>, mut mode: Mode) -> impl Iterator<Item = (Mode, ProcessAddr)> {
+    entries.words().filter_map(move |entry| {
+        mode = match entry as i64 {
+            -128 => Mode::Kernel,
+            -512 => Mode::User,
+            -4095..0 => Mode::Other,
+            _ => return Some((mode, ProcessAddr(entry))),
+        };
+        None
+    })
+}
+
 impl<'a> Stack<'a> {
-    /// The call chain, innermost first, and whose code each address is in.
-    pub fn chain(&self, mut mode: Mode) -> impl Iterator<Item = (Mode, ProcessAddr)> + use<'a> {
-        Fields(self.chain).words().filter_map(move |entry| {
-            mode = match entry as i64 {
-                -128 => Mode::Kernel,
-                -512 => Mode::User,
-                -4095..0 => Mode::Other,
-                _ => return Some((mode, ProcessAddr(entry))),
-            };
-            None
-        })
+    pub fn chain(&self, mode: Mode) -> impl Iterator<Item = (Mode, ProcessAddr)> + use<'a> {
+        chain(self.chain, mode)
+    }
+
+    pub fn cookie(&self) -> Option<u64> {
+        self.cookie
+    }
+
+    /// The calls that have not returned, innermost first: where each is, and where it led.
+    pub fn calls(&self) -> impl Iterator<Item = (ProcessAddr, ProcessAddr)> + use<'a> {
+        let call = |mut entry: Fields<'_>| Some((ProcessAddr(entry.u64()?), ProcessAddr(entry.u64()?)));
+        self.calls.chunks_exact(24).map(Fields).filter_map(call)
     }
 
     /// The register with this number in the kernel's `perf_regs.h`.

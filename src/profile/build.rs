@@ -1,24 +1,27 @@
 //! From a recording to a profile.
 
-use super::unwind::Unwinder;
+use super::callers::{Callers, Frames};
+use super::counters::Counters;
+use super::times::Times;
 use super::{Context, EventTotal, FxIndexSet, Location, LocationId, Profile, Weight, stacks};
-use crate::addr::{Address, ProcessAddr};
-use crate::error::Result;
+use crate::addr::ProcessAddr;
+use crate::error::{Error, Result};
 use crate::evidence::kernel::Kernel;
 use crate::id::Pid;
-use crate::mapping::{CONTESTED, display_name};
+use crate::mapping::{Backing, CONTESTED, display_name};
 use crate::perfdata::Mode;
+use crate::perfdata::attr::{Event, field};
 use crate::perfdata::sample::Sample;
 use crate::reason::{Reason, Taken};
 use crate::recording::spots::{Spot, Tally};
 use crate::recording::timeline::{ImageId, LATEST, MapId, Timeline};
-use crate::recording::{Cursor, Recording};
+use crate::recording::{Cursor, Recording, Session};
 use crate::replay::Replay;
 use crate::symbols::{Binary, Frame};
 use crate::text::Name;
 use rustc_hash::FxHashMap;
 use std::hash::Hash;
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 use std::sync::Arc;
 
 /// How much to work out for each sample.
@@ -26,10 +29,23 @@ use std::sync::Arc;
 pub(crate) struct Depth {
     pub callers: bool,
     pub inlined: bool,
-    pub lines: bool,
+    pub lines: Lines,
+    pub threads: bool,
     pub demangle: crate::Demangle,
     pub taken: Taken,
 }
+
+/// Which line a function gets for the code that was inlined into it, unless that has frames of its own.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Lines {
+    None,
+    /// The one that was executing, as in perf.
+    Innermost,
+    /// The one that has the call.
+    Own,
+}
+
+const WHOLE: u32 = u32::MAX;
 
 fn intern<T: Eq + Hash>(set: &mut FxIndexSet<T>, value: T) -> u32 {
     set.insert_full(value).0 as u32
@@ -46,7 +62,9 @@ struct Builder<'a> {
     kernel: &'a Kernel<'a>,
     depth: Depth,
     cursor: Cursor<'a>,
-    unwinder: Unwinder<'a>,
+    finder: Callers<'a>,
+    frames: Frames,
+    programs: FxHashMap<ImageId, Option<String>>,
     locations: FxIndexSet<Location>,
     contexts: FxIndexSet<Context>,
     /// Each address is resolved once; its locations are a range of `resolved`.
@@ -69,6 +87,16 @@ struct Caller {
 
 const CALLER_BITS: u32 = 15;
 
+/// The first file that an address space has code from, and that is no library.
+fn program(timeline: &Timeline, image: ImageId) -> Option<String> {
+    let first = timeline.lineage(timeline.image(image).leader.unwrap_or(image)).last()?;
+    let records = timeline.image(first).maps.iter().map(|&id| &timeline.map(id).record);
+    let files = records.filter(|record| record.backing() == Backing::File).map(|record| display_name(&record.name));
+    files
+        .into_iter()
+        .find(|path| path.rsplit('/').next().is_some_and(|name| !name.contains(".so") && !name.starts_with('[')))
+}
+
 impl Builder<'_> {
     /// The thread's name, and for how long it has that.
     fn comm(&self, spot: &Spot, time: u64, image: Option<ImageId>) -> (Option<Name>, Range<u64>) {
@@ -89,6 +117,10 @@ impl Builder<'_> {
         let context = Context {
             event: spot.event as usize,
             pid: spot.pid,
+            tid: self.depth.threads.then_some(spot.tid),
+            program: image.and_then(|image| {
+                self.programs.entry(image).or_insert_with(|| program(self.replay.timeline(), image)).clone()
+            }),
             comm: comm.map_or_else(fallback, |comm| comm.to_string()),
             is_guest: image.is_some_and(|image| self.replay.is_guest(image)),
             container: image.and_then(|image| self.replay.container(image, time)),
@@ -153,7 +185,7 @@ impl Builder<'_> {
             unknown: None,
             is_nameless: !entry.is_named(),
         };
-        if !self.depth.inlined && !self.depth.lines {
+        if !self.depth.inlined && self.depth.lines == Lines::None {
             let function = self.functions.entry((Arc::as_ptr(&placed.binary), placed.name.clone(), entry.span.start.0));
             return vec![
                 *function.or_insert_with(|| {
@@ -163,10 +195,12 @@ impl Builder<'_> {
         }
         let mut frames = placed.frames(distance, style).unwrap_or_default();
         if let (false, [innermost, .., outermost]) = (self.depth.inlined, &frames[..]) {
-            // As in perf: the line that was executing, in the function that it ended up in.
-            frames = vec![Frame { file: innermost.file.clone(), line: innermost.line, ..outermost.clone() }];
+            let source = if self.depth.lines == Lines::Own { outermost } else { innermost };
+            frames = vec![Frame { file: source.file.clone(), line: source.line, ..outermost.clone() }];
         }
-        let strip = |frame: Frame| if self.depth.lines { frame } else { Frame { file: None, line: None, ..frame } };
+        let strip = |frame: Frame| {
+            if self.depth.lines != Lines::None { frame } else { Frame { file: None, line: None, ..frame } }
+        };
         frames.into_iter().map(strip).map(located).map(|location| intern(&mut self.locations, location)).collect()
     }
 
@@ -206,10 +240,10 @@ impl Builder<'_> {
         stack.extend(self.resolved[start as usize..end as usize].iter().copied());
     }
 
-    /// Appends the context and the location of a spot to `key`.
+    /// Appends the start of a stack at a spot to `key`.
     fn locate(&mut self, spot: &Spot, time: u64, key: &mut Vec<u32>) -> Option<ImageId> {
         let image = self.cursor.image(spot.pid, time);
-        key.push(self.context(spot, time, image));
+        key.extend([self.context(spot, time, image), WHOLE]);
         self.push(spot.mode, image, spot.addr, time, key);
         image
     }
@@ -221,45 +255,57 @@ impl Builder<'_> {
         self.cursor.is_steady(spot, tally) && self.threads[&(spot.event, spot.tid, image)].0.contains(&tally.last)
     }
 
-    /// Appends the sample's context and locations to `key`.
-    fn describe(&mut self, sample: &Sample<'_>, key: &mut Vec<u32>) {
-        let time = sample.time.min(LATEST);
-        let image = self.locate(&Spot::of(sample), time, key);
+    /// Appends the sample's stack to `key`, as one of `event`.
+    fn describe(&mut self, sample: &Sample<'_>, event: usize, key: &mut Vec<u32>) {
+        let (time, start) = (sample.time.min(LATEST), key.len());
+        let image = self.locate(&Spot { event: event as u32, ..Spot::of(sample) }, time, key);
         if !self.depth.callers {
             return;
         }
-        let stack = sample.stack();
-        let unwound = image
-            .filter(|_| !stack.memory.is_empty())
-            .map(|image| self.unwinder.unwind(&stack, &mut self.cursor, image, sample.time));
-        let mut previous = None;
-        for (mode, addr) in stack.chain(sample.mode).chain(unwound.into_iter().flatten().map(|addr| (Mode::User, addr)))
-        {
-            // Each mode's first address is where it was interrupted. The others are return
-            // addresses, which may be past the end of a function that ends with a call.
-            match previous.replace(mode) {
-                None if mode == sample.mode => {}
-                Some(before) if before == mode => self.push_caller(mode, image, addr.plus(u64::MAX), time, key),
-                _ => self.push(mode, image, addr, time, key),
-            }
+        let mut frames = std::mem::take(&mut self.frames);
+        key[start + 1] = self.finder.find(sample, image, &mut self.cursor, &mut frames).map_or(WHOLE, |cut| cut as u32);
+        for &(mode, addr) in &frames[1..] {
+            self.push_caller(mode, image, addr, time, key);
         }
+        self.frames = frames;
     }
 }
 
-pub(crate) fn build(recording: &Recording, replay: &Replay<'_>, kernel: &Kernel<'_>, depth: Depth) -> Result<Profile> {
+/// The times of the first and the last sample.
+fn sample_times(session: &Session) -> Option<RangeInclusive<u64>> {
+    let timed = session.spots.roughly().map(|(_, tally)| tally).filter(|tally| tally.last < LATEST);
+    Some(timed.clone().map(|tally| tally.first).min()?..=timed.map(|tally| tally.last).max()?)
+}
+
+pub(crate) fn build(
+    recording: &Recording,
+    replay: &Replay<'_>,
+    kernel: &Kernel<'_>,
+    depth: Depth,
+    wanted: Option<&Times>,
+) -> Result<Profile> {
     let (session, timeline) = (&replay.session, replay.timeline());
-    let has_callers = depth.callers
-        && session.facts.events.list.iter().any(|event| event.has(crate::perfdata::attr::field::CALLCHAIN));
-    let (addresses, resolved, functions, threads) = Default::default();
-    let (cursor, unwinder, locations, contexts) =
-        (replay.cursor(), Unwinder::new(replay), FxIndexSet::default(), FxIndexSet::default());
+    let (layouts, times) = (&session.facts.events, sample_times(session));
+    let ranges = match (wanted, &times) {
+        (Some(_), None) if session.samples > 0 => {
+            return Err(Error::new(format!("--time needs timestamps, and {} has none", recording.name))
+                .help("record with `perf record --timestamp`"));
+        }
+        _ => wanted.zip(times.as_ref()).map(|(wanted, all)| wanted.within(all)),
+    };
+    let has_callers = depth.callers && layouts.list.iter().any(Event::has_callers);
+    let (addresses, resolved, functions, threads, frames, programs) = Default::default();
+    let (cursor, finder, locations, contexts) =
+        (replay.cursor(), Callers::new(replay), FxIndexSet::default(), FxIndexSet::default());
     let depth = Depth { callers: has_callers, ..depth };
     let mut builder = Builder {
         replay,
         kernel,
         depth,
         cursor,
-        unwinder,
+        finder,
+        frames,
+        programs,
         locations,
         contexts,
         addresses,
@@ -271,20 +317,21 @@ pub(crate) fn build(recording: &Recording, replay: &Replay<'_>, kernel: &Kernel<
             1 << CALLER_BITS
         ],
     };
-    let total = |event: &crate::perfdata::attr::Event| EventTotal {
-        name: event.name.clone(),
-        is_time: event.is_time,
-        weight: Weight::default(),
-    };
+    let total =
+        |event: &Event| EventTotal { name: event.name.clone(), is_time: event.is_time, weight: Weight::default() };
     let mut events: Vec<_> = session.facts.events.list.iter().map(total).collect();
-    let spots = session.spots.exactly().filter(|_| !has_callers);
+    let needs_each = has_callers || ranges.is_some() || layouts.list.iter().any(|event| event.has(field::READ));
+    let (spots, mut counters) = (session.spots.exactly().filter(|_| !needs_each), Counters::default());
     let spots = spots.filter(|spots| spots.clone().all(|(spot, tally)| builder.is_steady(spot, tally)));
     let (read, stacks) = stacks::add_up(|stacks| {
         let Some(spots) = spots else {
             return recording.for_each_sample(session, "resolving", |sample, _| {
-                let weight = Weight { period: sample.period.max(1), samples: 1 };
-                events[sample.event].weight += weight;
-                stacks.add(weight, |key| builder.describe(sample, key));
+                counters.split(sample, layouts, |event, period| {
+                    if ranges.as_ref().is_none_or(|all| all.iter().any(|range| range.contains(&sample.time))) {
+                        events[event].weight += Weight { period, samples: 1 };
+                        stacks.add(Weight { period, samples: 1 }, |key| builder.describe(sample, event, key));
+                    }
+                });
             });
         };
         for (spot, &Tally { samples, period, first, .. }) in spots {
@@ -296,8 +343,11 @@ pub(crate) fn build(recording: &Recording, replay: &Replay<'_>, kernel: &Kernel<
     read?;
     // Newer perf repeats at the end, as lost samples, what the kernel reported as lost records.
     let lost = timeline.lost_records.max(timeline.lost_samples);
-    let duration = session.window.map_or(0, |(first, last)| (last - first) as i64);
-    let started = session.written.saturating_sub(duration);
+    let (first, last) = session.window.unwrap_or_default();
+    let ranges = ranges.unwrap_or(vec![first..=last]);
+    let clamped = ranges.iter().map(|range| ((*range.start()).clamp(first, last), (*range.end()).clamp(first, last)));
+    let duration = clamped.clone().map(|(start, end)| end.saturating_sub(start) as i64).fold(0, i64::saturating_add);
+    let started = session.written.saturating_sub(clamped.map(|(start, _)| (last - start) as i64).max().unwrap_or(0));
     Ok(Profile {
         started,
         duration,
@@ -307,5 +357,6 @@ pub(crate) fn build(recording: &Recording, replay: &Replay<'_>, kernel: &Kernel<
         stacks,
         has_callers,
         lost,
+        times,
     })
 }

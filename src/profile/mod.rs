@@ -1,12 +1,18 @@
 //! Samples, added up by stack. Memory follows the distinct stacks, however many samples there are.
 
 pub(crate) mod build;
+pub(crate) mod callers;
+mod counters;
+mod cut;
+pub(crate) mod filter;
 mod stacks;
+pub(crate) mod times;
 mod unwind;
 
 use crate::id::{Container, Pid};
 use crate::reason::Reason;
 use crate::symbols::Frame;
+pub(crate) use cut::Cut;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
@@ -43,14 +49,18 @@ impl Location {
     }
 
     /// Its name where the library is not shown beside it.
-    pub fn label(&self) -> String {
-        let name = match self.library_name() {
+    pub fn name(&self) -> String {
+        match self.library_name() {
             library if self.reason().is_some_and(|reason| reason != Reason::Contested) && !library.is_empty() => {
                 format!("[{}]", library.trim_matches(['[', ']']))
             }
             _ => self.frame.function.clone(),
-        };
-        name + &self.source_line().map(|line| format!(" ({line})")).unwrap_or_default()
+        }
+    }
+
+    /// The same with its line.
+    pub fn label(&self) -> String {
+        self.name() + &self.source_line().map(|line| format!(" ({line})")).unwrap_or_default()
     }
 }
 
@@ -60,7 +70,11 @@ pub(crate) struct Context {
     /// An index into [`Profile::events`].
     pub event: usize,
     pub pid: Pid,
+    /// `None` unless threads are told apart.
+    pub tid: Option<Pid>,
     pub comm: String,
+    /// The path of its program.
+    pub program: Option<String>,
     /// Whether it is a gVisor guest, which the host calls `exe`.
     pub is_guest: bool,
     pub container: Option<Container>,
@@ -89,7 +103,7 @@ impl std::ops::AddAssign for Weight {
 pub(crate) struct EventTotal {
     pub name: String,
     pub is_time: bool,
-    /// Before any filter.
+    /// Within `--time`, and before any other filter.
     pub weight: Weight,
 }
 
@@ -97,11 +111,13 @@ pub(crate) struct Profile {
     pub events: Vec<EventTotal>,
     pub locations: Vec<Location>,
     pub contexts: Vec<Context>,
-    /// An index into `contexts`, then the locations, innermost first.
+    /// An index into `contexts`, one into [`Cut::ALL`] or past it, then the locations, innermost first.
     stacks: stacks::Stacks,
     /// Whether the stacks go beyond the function that was running.
     pub has_callers: bool,
     pub lost: u64,
+    /// The times of the recording's first and last samples, if it has times.
+    pub times: Option<std::ops::RangeInclusive<u64>>,
     /// Nanoseconds since the epoch.
     pub started: i64,
     pub duration: i64,
@@ -112,6 +128,8 @@ pub(crate) struct Stack<'a> {
     pub context_id: usize,
     /// Innermost first, and never empty.
     pub frames: &'a [LocationId],
+    /// Why it has no more, unless it is whole.
+    pub cut: Option<Cut>,
     pub weight: Weight,
 }
 
@@ -120,18 +138,41 @@ impl Profile {
         &self.locations[id as usize]
     }
 
-    pub fn stacks(&self, event: usize) -> impl Iterator<Item = Stack<'_>> {
-        let all = self.stacks.iter().map(|(key, weight)| Stack {
-            context: &self.contexts[key[0] as usize],
-            context_id: key[0] as usize,
-            frames: &key[1..],
-            weight: *weight,
-        });
-        all.filter(move |stack| stack.context.event == event)
+    pub fn leaf(&self, stack: &Stack<'_>) -> &Location {
+        self.location(stack.frames[0])
     }
 
-    pub fn retain(&mut self, keep: impl Fn(&Context, &Location) -> bool) {
-        self.stacks.retain(|(key, _)| keep(&self.contexts[key[0] as usize], &self.locations[key[1] as usize]));
+    fn all_stacks(&self) -> impl Iterator<Item = Stack<'_>> {
+        self.stacks.iter().map(|(key, weight)| Stack {
+            context: &self.contexts[key[0] as usize],
+            context_id: key[0] as usize,
+            cut: Cut::ALL.get(key[1] as usize).copied(),
+            frames: &key[2..],
+            weight: *weight,
+        })
+    }
+
+    pub fn stacks(&self, event: usize) -> impl Iterator<Item = Stack<'_>> {
+        self.all_stacks().filter(move |stack| stack.context.event == event)
+    }
+
+    /// What the filters have left of an event.
+    pub fn kept(&self, event: usize) -> Weight {
+        let mut sum = Weight::default();
+        self.stacks(event).for_each(|stack| sum += stack.weight);
+        sum
+    }
+
+    /// The stacks that are cut, the most first: the cause, and the library if that is to blame.
+    pub fn cuts(&self, event: usize) -> Vec<(Cut, Option<&str>, Weight)> {
+        let mut sums = BTreeMap::<_, Weight>::new();
+        for (cut, stack) in self.stacks(event).filter_map(|stack| Some((stack.cut?, stack))) {
+            let last = stack.frames.last().filter(|_| cut.is_of_code());
+            *sums.entry((cut, last.map(|&id| &*self.location(id).library))).or_default() += stack.weight;
+        }
+        let mut cuts: Vec<_> = sums.into_iter().map(|((cut, library), weight)| (cut, library, weight)).collect();
+        cuts.sort_by_key(|(.., weight)| std::cmp::Reverse(*weight));
+        cuts
     }
 
     /// The samples that are in no known function, the most first: reason, library and next step.

@@ -151,7 +151,15 @@ impl Recording {
                 .map_or(Span { start: FileOffset(start), end: FileOffset(file.len()) }, |header| header.data);
             let mut part = Part { file, header, data, unpacked_size: None };
             let (mut reader, mut packed, mut size, mut shown) = (part.reader(unfinished), false, 0, 0);
+            let mut tracing_data = None::<Vec<u8>>;
             while let Some(item) = reader.next()? {
+                if item.form != Form::Payload {
+                    tracing_data.iter().for_each(|bytes| _ = session.facts.add_tracing_data(bytes));
+                    tracing_data =
+                        item.record().filter(|record| record.kind() == kind::TRACING_DATA).map(|_| Vec::new());
+                } else if let Some(bytes) = tracing_data.as_mut().filter(|bytes| bytes.len() < 16 << 20) {
+                    bytes.extend(item.bytes);
+                }
                 packed |= item.form == Form::Container;
                 let end = item.position + if item.form == Form::Container { 0 } else { item.bytes.len() as u64 };
                 item.record().into_iter().for_each(|record| session.take_in(record, index, item.position));

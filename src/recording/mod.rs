@@ -1,6 +1,7 @@
 //! A recording: its files, its timeline, and where its samples are.
 
 mod cursor;
+mod deferred;
 mod files;
 mod session;
 pub(crate) mod spots;

@@ -1,5 +1,6 @@
 //! What the records of a recording add up to.
 
+use super::deferred::Deferred;
 use super::spots::Spots;
 use super::timeline::{Origin, Timeline};
 use crate::id::{Container, Pid};
@@ -25,6 +26,7 @@ pub(crate) struct Session {
     pub containers: Containers,
     pub samples: u64,
     pub spots: Spots,
+    pub deferred: Deferred,
     /// The place just before the first sample.
     pub before_samples: Option<Origin>,
     pending: Vec<(u64, Origin, Change)>,
@@ -43,6 +45,9 @@ impl Session {
             let time = self.facts.events.time_of(record);
             self.pending.push((time, Origin { part, position, size: record.0.len() }, change));
             time
+        } else if record.kind() == kind::CALLCHAIN_DEFERRED {
+            self.deferred.add(record, &self.facts.events);
+            0
         } else {
             self.facts.learn(record);
             0

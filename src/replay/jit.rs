@@ -215,6 +215,10 @@ impl Replay<'_> {
         images.flat_map(|image| &timeline.image(image).maps).map(|&id| &timeline.map(id).record)
     }
 
+    pub fn runtime(&self, image: ImageId) -> Option<&'static Runtime> {
+        Runtime::of(self.records(image).map(|record| &record.name))
+    }
+
     fn host_map(&self, image: ImageId) -> Option<Left> {
         self.evidence.left_log(&Name::new(format!("/tmp/perf-{}.map", self.timeline().image(image).pid)))
     }
@@ -287,8 +291,7 @@ impl Replay<'_> {
 
     /// The advice, and whether it is for a runtime under gVisor, whose code looks like any other there.
     fn jit_advice(&self, image: ImageId, taken: Taken) -> (Arc<str>, bool) {
-        let (witnesses, runtime) =
-            (self.jit_witnesses(image), Runtime::of(self.records(image).map(|record| &record.name)));
+        let (witnesses, runtime) = (self.jit_witnesses(image), self.runtime(image));
         let command = witnesses.iter().find_map(|witness| witness.process.guest_command.as_deref());
         let situation = Situation {
             runtime,

@@ -45,11 +45,21 @@ pub(crate) fn make(functions: &[&JitFunction]) -> io::Result<JitFile> {
         ));
     }
     symbols.push((Span::sized(ElfAddr(at), crate::limits::JIT_FUNCTION), CONTESTED.into(), Source::Contested as u8));
-    let lines = line_table(&versions, at).map_err(io::Error::other)?;
+    let (mut dwarf, mut frames) = (line_table(&versions, at).map_err(io::Error::other)?, Vec::new());
+    for (start, function) in &versions {
+        frames.extend(
+            function
+                .unwinding
+                .as_ref()
+                .map(|own| own.debug_frame(*start, function.size, frames.len()))
+                .unwrap_or_default(),
+        );
+    }
+    dwarf.extend((!frames.is_empty()).then(|| Part::new(".debug_frame", frames)));
     let binary =
-        (!code.is_empty()).then(|| Shape::of_code(ElfAddr(PAGE), Blob::from_bytes(code)).assemble(lines.clone()));
+        (!code.is_empty()).then(|| Shape::of_code(ElfAddr(PAGE), Blob::from_bytes(code)).assemble(dwarf.clone()));
     let symbols =
-        SymbolFile::new(&Shape::flat(), symbols.into_iter(), binary.as_ref().map(Blob::digest).transpose()?, lines)?;
+        SymbolFile::new(&Shape::flat(), symbols.into_iter(), binary.as_ref().map(Blob::digest).transpose()?, dwarf)?;
     Ok(JitFile { entry: CacheEntry { symbols, binary, supplement: None }, offsets, label: FileOffset(at) })
 }
 

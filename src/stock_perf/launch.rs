@@ -14,13 +14,21 @@ pub(crate) type Mounts<'a> = &'a (dyn Fn(&PrivateMounts) -> io::Result<()> + Syn
 
 /// `perf SUBCOMMAND ARGUMENTS`, with the cache that we fill.
 pub(crate) fn command(env: &Env, subcommand: impl AsRef<OsStr>, arguments: &[OsString]) -> Command {
-    let mut command =
-        process::command(std::env::var_os("PERF").filter(|perf| !perf.is_empty()).unwrap_or("perf".into()));
-    let cache = &env.cache;
+    command_with(env, &[], subcommand, arguments)
+}
+
+/// The same with options of perf's own, which come before the subcommand.
+pub(crate) fn command_with(
+    env: &Env,
+    own: &[OsString],
+    subcommand: impl AsRef<OsStr>,
+    arguments: &[OsString],
+) -> Command {
+    let (mut command, cache) = (process::perf(), &env.cache);
     if cache.was_given {
         command.arg("--buildid-dir").arg(std::path::absolute(&cache.root).unwrap_or(cache.root.clone()));
     }
-    command.arg(subcommand).args(arguments);
+    command.args(own).arg(subcommand).args(arguments);
     command
 }
 

@@ -74,7 +74,14 @@ impl Overlays {
             hit.span.start.0 == addr
         };
         // Which words of a stack copy are return addresses, only unwinding would tell. Too many do no harm.
-        for addr in [sample.ip.0].into_iter().chain(sample.words()).filter(|word| (1 << 12..1 << 57).contains(word)) {
+        let deferred = sample.stack().cookie().and_then(|cookie| replay.session.deferred.get(sample.tid, cookie));
+        let deferred = crate::perfdata::Fields(deferred.unwrap_or_default().1).words();
+        for addr in [sample.ip.0]
+            .into_iter()
+            .chain(sample.words())
+            .chain(deferred)
+            .filter(|word| (1 << 12..1 << 57).contains(word))
+        {
             // A call may be the last thing in its function.
             if note(addr) {
                 note(addr - 1);

@@ -106,6 +106,7 @@ pub(crate) fn run(
         out.flush().context(cannot_write)?;
         counts.add(&replay, &usage, &publisher, super::taken(env, &replay));
         replay.session.spots = Default::default();
+        replay.session.deferred = Default::default();
         replay.session.before_samples = None;
         batch.bytes.clear();
         batch.items.clear();

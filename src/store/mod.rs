@@ -3,10 +3,12 @@
 //! Every file appears whole, and after everything that it refers to. Writers share a lock that
 //! only `gc` takes for itself.
 
+pub(crate) mod compression;
 pub(crate) mod gc;
 pub(crate) mod jit;
 pub(crate) mod pack;
 pub(crate) mod perf_cache;
+mod perf_config;
 pub(crate) mod perf_map;
 pub(crate) mod snapshot;
 

@@ -1,5 +1,6 @@
 //! A recording with all that it needs, in one tar file. docs/formats.md describes it.
 
+use super::compression::Compression;
 use super::perf_cache::{CacheEntry, KALLSYMS, PerfCache};
 use crate::blob::Blob;
 use crate::elf::Elf;
@@ -77,14 +78,18 @@ pub(crate) struct Pack {
 
 impl Pack {
     pub fn is_one(file: &Blob) -> bool {
-        file.read(257, 5).is_ok_and(|magic| magic == b"ustar") && !file.read(0, 4).is_ok_and(|start| start == b"PERF")
+        let is_tar = file.read(257, 5).is_ok_and(|magic| magic == b"ustar");
+        (is_tar && !file.read(0, 4).is_ok_and(|start| start == b"PERF")) || Compression::of_content(file).is_some()
     }
 
     pub fn read(file: &Blob) -> io::Result<Self> {
         let (mut members, mut at) = (BTreeMap::new(), 0u64);
         if !Self::is_one(file) {
-            return Err(invalid("it is not a tar file (if it is compressed, decompress it first)"));
+            return Err(invalid(
+                "it is not a tar file (if it is compressed other than by zstd or gzip, decompress it first)",
+            ));
         }
+        let file = &Compression::of_content(file).map_or_else(|| Ok(file.clone()), |method| method.expand(file))?;
         // Header by header, since the crate's reader would load a long name of any size.
         while let Some(block) = file.read(at, 512).ok().filter(|block| block.iter().any(|&byte| byte != 0)) {
             let header = tar::Header::from_byte_slice(&block);

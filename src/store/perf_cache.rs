@@ -45,21 +45,11 @@ impl CacheEntry {
     }
 }
 
-/// `buildid.dir` in a perfconfig file.
-fn configured(path: &Path) -> Option<PathBuf> {
-    let text = fs::read_to_string(path).ok()?;
-    let section = text.lines().map(str::trim).skip_while(|line| *line != "[buildid]").skip(1);
-    let mut settings = section.take_while(|line| !line.starts_with('[')).filter_map(|line| line.split_once('='));
-    settings.find(|(key, _)| key.trim() == "dir").map(|(_, value)| value.trim().trim_matches('"').into())
-}
-
 impl PerfCache {
     /// The folder given, or else the one that perf would use.
     pub fn new(given: Option<&Path>) -> Self {
         let home = std::env::var_os("HOME").map(PathBuf::from).unwrap_or_default();
-        let files = std::env::var_os("PERF_CONFIG")
-            .map_or_else(|| vec![home.join(".perfconfig"), "/etc/perfconfig".into()], |file| vec![file.into()]);
-        let root = given.map(Path::to_owned).or_else(|| files.iter().find_map(|file| configured(file)));
+        let root = given.map(Path::to_owned).or_else(|| super::perf_config::cache_folder(&home));
         Self { root: root.unwrap_or(home.join(".debug")), was_given: given.is_some() }
     }
 

@@ -16,7 +16,7 @@ mod table;
 
 pub(crate) use binary::{Binary, names_at};
 pub(crate) use dwarf::{split_id, split_units};
-pub(crate) use jit::{JitFunction, SourceLine};
+pub(crate) use jit::{JitFunction, SourceLine, Unwinding};
 pub use lines::Frame;
 #[cfg(test)]
 pub(crate) use lines::reads_left_after_lines;

@@ -31,6 +31,11 @@ pub(crate) fn command(program: impl AsRef<std::ffi::OsStr>) -> Command {
     command
 }
 
+/// Stock perf: `$PERF`, or the one on `PATH`.
+pub(crate) fn perf() -> Command {
+    command(std::env::var_os("PERF").filter(|perf| !perf.is_empty()).unwrap_or("perf".into()))
+}
+
 /// Signals a child of ours.
 pub(crate) fn signal(child: Pid, signal: i32) {
     // SAFETY: kill takes no pointers.

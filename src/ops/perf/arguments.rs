@@ -36,10 +36,44 @@ pub(super) const RECORD: Grammar = Grammar {
 };
 pub(super) const TOP: Grammar =
     Grammar { short: "ecptCkmrdfFEsujGMw", attached: "", long: "pid tid event cgroup uid", has_workload: false };
-/// `report`, `script` and `annotate`. The letters that take a value in only some are left out:
+pub(super) const SCRIPT: Grammar = Grammar {
+    short: "sgikFSCc",
+    attached: "",
+    long: "script gen-script dlfilter dlarg input vmlinux kallsyms symfs fields dsos symbols addr-range graph-function \
+           stop-bt cpu comms pid tid max-stack max-blocks addr2line time guestmount guestvmlinux guestkallsyms \
+           guestmodules switch-on switch-off unwind-style",
+    has_workload: false,
+};
+/// `report` and `annotate`. The letters that take a value in only one are left out:
 /// mistaking a value for an option is the rarer accident.
 pub(super) const READ: Grammar =
     Grammar { short: "isFkCS", attached: "gdcptwM", long: "input symfs", has_workload: false };
+
+/// What comes before perf's command.
+#[derive(Default)]
+pub(super) struct OwnOptions {
+    pub words: Vec<OsString>,
+    /// Its `--buildid-dir`, which is not among the words.
+    pub cache: Option<PathBuf>,
+}
+
+impl OwnOptions {
+    /// Takes them off the front of `words`, up to the first that is not known to lead on to a command.
+    pub fn take(words: &mut Vec<OsString>) -> Self {
+        let mut own = Self::default();
+        loop {
+            match (words.first().map(|word| word.as_bytes()), words.len()) {
+                (Some(b"--buildid-dir"), 2..) => own.cache = words.drain(..2).next_back().map(Into::into),
+                (Some(b"--debug" | b"--debug-file" | b"--debugfs-dir"), 2..) => own.words.extend(words.drain(..2)),
+                (Some(b"-p" | b"--paginate" | b"--no-pager"), _) => own.words.push(words.remove(0)),
+                (Some(word), _) if word.starts_with(b"--exec-path=") || word.starts_with(b"--debugfs-dir=") => {
+                    own.words.push(words.remove(0));
+                }
+                _ => return own,
+            }
+        }
+    }
+}
 
 struct Opt {
     name: String,
@@ -55,11 +89,13 @@ pub(super) struct Arguments {
     options: Vec<Opt>,
     grammar: &'static Grammar,
     pub has_workload: bool,
+    /// The first word that is no option, unless it starts a workload.
+    pub operand: Option<OsString>,
 }
 
 impl Arguments {
     pub fn parse(words: Vec<OsString>, grammar: &'static Grammar) -> Self {
-        let (mut options, mut at, mut has_workload) = (Vec::new(), 0, false);
+        let (mut options, mut at, mut has_workload, mut operand) = (Vec::new(), 0, false, None);
         while let Some(word) = words.get(at).map(|word| word.as_bytes()) {
             let mut add = |name: &[u8], attached: Option<&[u8]>, separate: bool, cluster: &[u8]| {
                 let next = words.get(at + 1).filter(|_| attached.is_none() && separate);
@@ -97,10 +133,13 @@ impl Arguments {
                     has_workload = word != b"--" || at + 1 < words.len();
                     break;
                 }
-                _ => at + 1,
+                _ => {
+                    operand.get_or_insert_with(|| words[at].clone());
+                    at + 1
+                }
             };
         }
-        Self { words, options, grammar, has_workload }
+        Self { words, options, grammar, has_workload, operand }
     }
 
     fn find(&self, names: [&str; 2]) -> Option<&Opt> {
@@ -188,6 +227,16 @@ mod tests {
         }
         assert!(!parse("-p 1 --", &RECORD).has_workload);
         assert!(!parse("-F 99 ls -a", &RECORD).has(["a", "all-cpus"]));
+    }
+
+    #[test]
+    fn perf_s_own_options_end_at_its_command() {
+        let mut words =
+            "--no-pager --debug record --buildid-dir c --exec-path=x report -p".split(' ').map(Into::into).collect();
+        let own = OwnOptions::take(&mut words);
+        assert_eq!(own.words.join(" ".as_ref()), "--no-pager --debug record --exec-path=x");
+        assert_eq!((own.cache, words.join(" ".as_ref())), (Some("c".into()), "report -p".into()));
+        assert_eq!(parse("--comms report -F ip rep name", &SCRIPT).operand, Some("rep".into()));
     }
 
     #[test]

@@ -1,6 +1,7 @@
 //! `perfmap-gen perf`: stock perf, with names.
 
 mod arguments;
+mod canned;
 mod record;
 mod top;
 
@@ -9,6 +10,7 @@ use crate::env::{Env, Settings};
 use crate::error::{Context, Error, Result};
 use crate::evidence;
 use crate::id::Pid;
+use crate::log;
 use crate::process::Process;
 use crate::process::cgroup::Cgroup;
 use crate::process::gvisor::Sandbox;
@@ -16,7 +18,7 @@ use crate::process::select::Selector;
 use crate::recording::Recording;
 use crate::stock_perf::{self, Prepared, Route, launch};
 use crate::sys::atomic::{self, cannot_write};
-use arguments::Arguments;
+use arguments::{Arguments, OwnOptions};
 use std::ffi::{OsStr, OsString};
 use std::os::fd::BorrowedFd;
 use std::path::{Path, PathBuf};
@@ -69,17 +71,23 @@ fn targets(env: &Env, arguments: &mut Arguments) -> Vec<Process> {
 }
 
 /// Runs a command that reads a recording on a fixed copy of it.
-fn read(settings: &Settings, subcommand: &OsStr, words: Vec<OsString>) -> Result<Outcome> {
+fn read(settings: &Settings, mut own: Vec<OsString>, subcommand: &OsStr, mut arguments: Arguments) -> Result<Outcome> {
     const INPUT: [&str; 2] = ["i", "input"];
     const SYMFS: [&str; 2] = ["", "symfs"];
-    let (mut arguments, mut settings) = (Arguments::parse(words, &arguments::READ), settings.clone());
+    let mut settings = settings.clone();
     // perf would look for it inside a live container, and would move its cache there.
     settings.flags.symfs.extend(arguments.value(SYMFS).map(PathBuf::from));
     arguments.set(SYMFS, None);
     let env = Env::new(&settings)?;
     let default = if is_pipe(rustix::stdio::stdin()) { "-" } else { "perf.data" };
-    let input = PathBuf::from(arguments.value(INPUT).unwrap_or(default.as_ref()));
-    let mut scratch = None;
+    let mut input = PathBuf::from(arguments.value(INPUT).unwrap_or(default.as_ref()));
+    let (place, mut scratch) = (std::env::temp_dir(), Vec::new());
+    let mut new_folder = || {
+        let folder = atomic::temp_dir_in(&place).context(|| cannot_write(&place))?;
+        let path = folder.path().to_owned();
+        scratch.push(folder);
+        Ok::<_, Error>(path)
+    };
     // perf has its own words for a missing file, and may be asked only for its help.
     if input.exists() || input == Path::new("-") {
         let (recording, session) = Recording::open(&input)?;
@@ -87,34 +95,64 @@ fn read(settings: &Settings, subcommand: &OsStr, words: Vec<OsString>) -> Result
         let Prepared { edits, summary, .. } = stock_perf::prepare(&env, &recording, &replay, Route::Cache)?;
         evidence::check_named_files(&env, &replay)?;
         if !edits.is_empty() || !input.is_file() || !recording.parts.iter().all(|(_, part)| part.is_finished()) {
-            let place = std::env::temp_dir();
-            let copy =
-                scratch.insert(atomic::temp_dir_in(&place).context(|| cannot_write(&place))?).path().join("perf.data");
-            stock_perf::write::to(&recording, &edits, &copy)?;
-            arguments.set(INPUT, Some(copy.as_os_str()));
+            input = new_folder()?.join("perf.data");
+            stock_perf::write::to(&recording, &edits, &input)?;
+            arguments.set(INPUT, Some(input.as_os_str()));
         }
         if !summary.is_complete() {
             summary.tell(&recording.name);
         }
     }
-    launch::run(&env, &mut launch::command(&env, subcommand, arguments.words()), None).map(Outcome::Like)
+    if subcommand == "script" && is_short_for("report", arguments.operand.as_deref()) {
+        let perf = launch::command_with(&env, &own, "--exec-path", &[]);
+        own.push(canned::exec_path(&new_folder()?, perf, &input)?);
+    }
+    launch::run(&env, &mut launch::command_with(&env, &own, subcommand, arguments.words()), None).map(Outcome::Like)
 }
 
-pub(crate) fn run(
-    settings: &Settings,
-    selector: Selector,
-    subcommand: &OsStr,
-    words: Vec<OsString>,
-) -> Result<Outcome> {
-    match subcommand.to_str() {
-        Some("record") => record::run(&Env::new(settings)?, selector, Arguments::parse(words, &arguments::RECORD)),
-        Some("top") => top::run(&Env::new(settings)?, &selector, Arguments::parse(words, &arguments::TOP)),
+/// `perf script` takes the first three letters of `record` and `report`, or more.
+fn is_short_for(whole: &str, word: Option<&OsStr>) -> bool {
+    word.and_then(OsStr::to_str).is_some_and(|word| word.len() > 2 && whole.starts_with(word))
+}
+
+/// Whether `perf script` reads a recording, and does not make one.
+fn script_reads(arguments: &Arguments) -> bool {
+    let operand = arguments.operand.as_deref();
+    let is_file = |word: &OsStr| Path::new(word).extension().is_some_and(|end| end == "py" || end == "pl");
+    operand.is_none_or(is_file) || is_short_for("report", operand) || arguments.has(["s", "script"])
+}
+
+/// The commands and options with which perf shows no function's name.
+const NAMELESS: &str = "bench buildid-cache buildid-list check config evlist help list stat test version \
+                        -h --help -v -vv --version --exec-path --html-path --list-cmds --list-opts";
+
+pub(crate) fn run(settings: &Settings, selector: Selector, mut words: Vec<OsString>) -> Result<Outcome> {
+    let OwnOptions { words: own, cache } = OwnOptions::take(&mut words);
+    let settings = &Settings { buildid_dir: cache.or(settings.buildid_dir.clone()), ..settings.clone() };
+    let Some((subcommand, words)) = words.split_first() else {
+        return Err(Error::usage("perf is given no command").help("add record, top, report, script or annotate"));
+    };
+    let parsed = |grammar| Arguments::parse(words.to_vec(), grammar);
+    match &*subcommand.to_string_lossy() {
+        "record" => record::run(&Env::new(settings)?, selector, &own, parsed(&arguments::RECORD)),
+        "top" => top::run(&Env::new(settings)?, &selector, &own, parsed(&arguments::TOP)),
         _ if !selector.is_empty() => Err(Error::usage("selectors work with `perf record` and `perf top`")
             .help("to filter a recording by container or pod, use `perfmap-gen report --container` or `--pod`")),
-        Some("report" | "script" | "annotate") => read(settings, subcommand, words),
-        _ => {
+        "report" | "annotate" => read(settings, own, subcommand, parsed(&arguments::READ)),
+        "script" if script_reads(&parsed(&arguments::SCRIPT)) => {
+            read(settings, own, subcommand, parsed(&arguments::SCRIPT))
+        }
+        other => {
+            if !NAMELESS.split(' ').any(|known| known == other) {
+                let operand = parsed(&arguments::SCRIPT).operand.filter(|_| other == "script");
+                log::warn(format!(
+                    "perfmap-gen does not understand `perf {other}{}`, so it runs unchanged and gains no names; \
+                     run `perfmap-gen inject --in-place` on a recording before perf reads it",
+                    operand.map(|word| format!(" {}", word.display())).unwrap_or_default()
+                ));
+            }
             let env = Env::new(settings)?;
-            launch::run(&env, &mut launch::command(&env, subcommand, &words), None).map(Outcome::Like)
+            launch::run(&env, &mut launch::command_with(&env, &own, subcommand, words), None).map(Outcome::Like)
         }
     }
 }

@@ -18,6 +18,7 @@ use crate::stock_perf::{self, Route, launch};
 use crate::sys::process::Signals;
 use crate::sys::{atomic, clock};
 use crate::watch::{self, Upkeep};
+use std::ffi::OsString;
 use std::io::{self, Read, Write};
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
@@ -82,7 +83,7 @@ fn selected_by_perf(env: &Env, arguments: &Arguments, has_targets: bool) -> Sele
     }
 }
 
-pub(super) fn run(env: &Env, mut selector: Selector, mut arguments: Arguments) -> Result<Outcome> {
+pub(super) fn run(env: &Env, mut selector: Selector, own: &[OsString], mut arguments: Arguments) -> Result<Outcome> {
     let (mut processes, named) = (select(env, &selector, &mut arguments)?, targets(env, &mut arguments));
     let sandboxes: Vec<_> = named.iter().filter_map(Sandbox::of_sentry).collect();
     let has_targets =
@@ -103,7 +104,7 @@ pub(super) fn run(env: &Env, mut selector: Selector, mut arguments: Arguments) -
     let output = PathBuf::from(arguments.value(["o", "output"]).unwrap_or(default.as_ref()));
 
     let signals = Signals::catch().context(|| "cannot set up signals".into())?;
-    let mut command = launch::command(env, "record", arguments.words());
+    let mut command = launch::command_with(env, own, "record", arguments.words());
     if output == Path::new("-") {
         command.stdout(Stdio::piped());
     }

@@ -22,6 +22,7 @@ use crate::store::perf_cache::SYMBOLS;
 use crate::sys::atomic::{self, cannot_write};
 use crate::sys::namespace::PrivateMounts;
 use crate::text::Name;
+use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 struct Shadows<'a> {
@@ -68,7 +69,7 @@ impl Shadows<'_> {
     }
 }
 
-pub(super) fn run(env: &Env, selector: &Selector, mut arguments: Arguments) -> Result<Outcome> {
+pub(super) fn run(env: &Env, selector: &Selector, own: &[OsString], mut arguments: Arguments) -> Result<Outcome> {
     let mut processes = select(env, selector, &mut arguments)?;
     processes.extend(targets(env, &mut arguments));
     let everyone =
@@ -102,6 +103,6 @@ pub(super) fn run(env: &Env, selector: &Selector, mut arguments: Arguments) -> R
             if own.exists() { covered } else { Ok(()) }
         })
     };
-    let mut command = launch::command(env, "top", arguments.words());
+    let mut command = launch::command_with(env, own, "top", arguments.words());
     launch::run(env, &mut command, if shadowed.is_empty() { None } else { Some(&cover) }).map(Outcome::Like)
 }

@@ -1,0 +1,178 @@
+//! Unwinds a sample's copy of the stack. This file finds the rule for each address, and `walk` follows them.
+
+mod machine;
+mod rule;
+mod tables;
+mod untabled;
+mod walk;
+
+use super::Cut;
+use crate::addr::{Address, ElfAddr, ProcessAddr};
+use crate::jit::runtime::Runtime;
+use crate::mapping::JIT;
+use crate::perfdata::sample::Stack;
+use crate::placement::Placement;
+use crate::reason::Reason;
+use crate::recording::Cursor;
+use crate::recording::timeline::{ImageId, MapId};
+use crate::replay::Replay;
+use crate::symbols::Binary;
+use machine::{LONGEST_CALL, Machine};
+use rule::Rule;
+use rustc_hash::FxHashMap;
+use std::sync::Arc;
+use tables::Tables;
+use untabled::Site;
+
+/// Up to `len` bytes of a binary's code, or none if it has only names.
+fn code_at(binary: &Binary, addr: ElfAddr, len: u64) -> Vec<u8> {
+    match binary {
+        Binary::Jit(function) => function.code.iter().skip(addr.0 as usize).take(len as usize).copied().collect(),
+        _ => binary.elf().filter(|elf| elf.has_code()).and_then(|elf| elf.read_at(addr, len)).unwrap_or_default(),
+    }
+}
+
+/// The same for the last bytes before `end`.
+fn code_before(binary: &Binary, end: ElfAddr) -> Vec<u8> {
+    let read =
+        |len| Some(code_at(binary, ElfAddr(end.0.checked_sub(len)?), len)).filter(|code| code.len() as u64 == len);
+    (1..=LONGEST_CALL).rev().find_map(read).unwrap_or_default()
+}
+
+/// Whether it is among the first instructions of a program. The dynamic linker's have no unwind entry.
+fn is_at_entry(binary: &Binary, addr: ElfAddr) -> bool {
+    let entry = binary.elf().and_then(|elf| elf.word(&elf.blob.read(24, 8).ok()?));
+    let function = |addr| binary.table().find(addr).map(|entry| entry.span);
+    entry.is_some_and(|entry| addr.0.wrapping_sub(entry) < 64 && function(addr) == function(ElfAddr(entry)))
+}
+
+/// What has been worked out about the code, for all samples.
+pub(super) struct Unwinder<'a> {
+    replay: &'a Replay<'a>,
+    machine: Option<Machine>,
+    tables: FxHashMap<*const Binary, Tables>,
+    rules: FxHashMap<(MapId, ProcessAddr, bool), Rule>,
+    follows_call: FxHashMap<(MapId, ProcessAddr), bool>,
+    has_frames: FxHashMap<ImageId, bool>,
+}
+
+/// The code as it was for one sample.
+struct Moment<'a, 'b, 'c> {
+    known: &'b mut Unwinder<'a>,
+    cursor: &'b mut Cursor<'c>,
+    machine: Machine,
+    image: ImageId,
+    time: u64,
+}
+
+/// The rule at `pc`, which is `distance` bytes into the code. A call's is that of the byte before.
+fn rule_in(
+    tables: &Tables,
+    machine: Machine,
+    (placed, distance): (&Placement, u64),
+    was_interrupted: bool,
+    has_frames: impl FnOnce() -> bool,
+) -> Option<Rule> {
+    let (binary, addr) = (&*placed.binary, placed.addr(distance)?);
+    let pc = addr.plus((!was_interrupted).into());
+    let ahead = code_at(binary, pc, 16);
+    // Not every C library has a table for it, and the byte before may be another function's.
+    if let Some(row) = machine.sigreturn(&ahead) {
+        return Some(Rule::Row(row));
+    }
+    let entry = placed.entry(distance).ok();
+    let function = entry.map_or("", |entry| binary.table().name(entry));
+    // Go's tables give these a caller, though their stacks start there.
+    if ["runtime.goexit", "runtime.mstart", "runtime.rt0_go"].contains(&function.trim_end_matches(".abi0")) {
+        return Some(Rule::Outermost);
+    } else if let Some(rule) = tables.rule(binary, machine, addr) {
+        return Some(rule);
+    }
+    let is_jit = *placed.name == *JIT.as_bytes();
+    if !is_jit && is_at_entry(binary, addr) {
+        return Some(Rule::Outermost);
+    }
+    // In an injected recording one symbol covers all the versions of a JIT's function.
+    let span = entry.map(|entry| entry.span).filter(|span| !is_jit || placed.addr(0) == Some(span.start));
+    let site = Site {
+        function,
+        position: span.map(|span| (pc.since(span.start), span.len())),
+        start: span.map(|span| code_at(binary, span.start, 8)).unwrap_or_default(),
+        before: code_before(binary, pc),
+        ahead,
+        was_interrupted,
+        has_frames: (is_jit || function.starts_with("Builtins_")) && has_frames(),
+    };
+    Some(untabled::rule(machine, &site, if is_jit { Cut::Jit } else { Cut::NoTable }))
+}
+
+impl walk::Code for Moment<'_, '_, '_> {
+    #[inline]
+    fn rule(&mut self, pc: ProcessAddr, was_interrupted: bool) -> Option<&Rule> {
+        let (addr, machine, image) = (pc.plus(if was_interrupted { 0 } else { u64::MAX }), self.machine, self.image);
+        let map = self.cursor.map(image, addr, self.time)?;
+        let Unwinder { replay, tables, rules, has_frames, .. } = self.known;
+        Some(rules.entry((map, pc, was_interrupted)).or_insert_with(|| {
+            let mut has_frames =
+                || *has_frames.entry(image).or_insert_with(|| replay.runtime(image).is_some_and(Runtime::has_frames));
+            match replay.verdicts(map).at(addr) {
+                Ok(code) => {
+                    let tables = tables.entry(Arc::as_ptr(&code.0.binary)).or_default();
+                    rule_in(tables, machine, code, was_interrupted, has_frames).unwrap_or(Rule::Stop(Cut::NoTable))
+                }
+                Err(Reason::Anonymous | Reason::Contested | Reason::Assembly) => {
+                    untabled::rule(machine, &Site { has_frames: has_frames(), ..Site::default() }, Cut::Jit)
+                }
+                Err(_) => untabled::rule(machine, &Site::default(), Cut::NoBinary),
+            }
+        }))
+    }
+
+    fn may_return_to(&mut self, word: u64) -> bool {
+        let (addr, machine) = (ProcessAddr(word).plus(u64::MAX), self.machine);
+        let Some(map) = self.cursor.map(self.image, addr, self.time).filter(|_| word != 0) else { return false };
+        *self.known.follows_call.entry((map, addr)).or_insert_with(|| {
+            let verdicts = self.known.replay.verdicts(map);
+            let Ok((placed, distance)) = verdicts.at(addr) else { return true };
+            let Some(pc) = placed.addr(distance).map(|addr| addr.plus(1)) else { return false };
+            let before = code_before(&placed.binary, pc);
+            before.is_empty()
+                || machine.ends_with_call(&before)
+                || machine.sigreturn(&code_at(&placed.binary, pc, 16)).is_some()
+                // A runtime pushes return addresses of its own making.
+                || *placed.name == *JIT.as_bytes()
+                || placed.entry(distance).is_ok_and(|entry| placed.binary.table().name(entry).starts_with("Builtins_"))
+        })
+    }
+
+    fn is_one_function(&mut self, one: ProcessAddr, other: ProcessAddr) -> bool {
+        let mut function = |addr| {
+            let map = self.cursor.map(self.image, addr, self.time)?;
+            let verdicts = self.known.replay.verdicts(map);
+            let (placed, distance) = verdicts.at(addr).ok()?;
+            Some((Arc::as_ptr(&placed.binary), placed.entry(distance).ok()?.span))
+        };
+        function(one).is_some_and(|one| function(other) == Some(one))
+    }
+}
+
+impl<'a> Unwinder<'a> {
+    pub fn new(replay: &'a Replay<'a>) -> Self {
+        let machine = Machine::named(replay.session.facts.arch.as_deref().unwrap_or(std::env::consts::ARCH));
+        let (tables, rules, follows_call, has_frames) = Default::default();
+        Self { replay, machine, tables, rules, follows_call, has_frames }
+    }
+
+    /// Gives `each` an address in every user-space frame, starting with the interrupted one.
+    pub fn unwind(
+        &mut self,
+        stack: &Stack<'_>,
+        cursor: &mut Cursor<'_>,
+        (image, time): (ImageId, u64),
+        each: impl FnMut(ProcessAddr),
+    ) -> Result<(), Cut> {
+        let machine = self.machine.ok_or(Cut::Unsupported)?;
+        let registers = machine.registers(|number| stack.register(number));
+        walk::walk(machine, registers, stack.memory, &mut Moment { known: self, cursor, machine, image, time }, each)
+    }
+}
