@@ -2,6 +2,7 @@
 
 mod agreement;
 mod compatibility;
+mod debuginfod;
 mod differential;
 mod engines;
 mod evidence;
@@ -16,6 +17,8 @@ mod profiler;
 mod recordings;
 mod runtimes;
 mod scoreboard;
+mod slices;
+mod stacks;
 mod store;
 mod support;
 mod symbols;

@@ -6,7 +6,7 @@ use crate::map::as_user;
 use crate::support::{Lab, Names, runscs};
 
 /// What our own report calls the samples.
-fn ours(lab: &Lab, options: &str) -> Names {
+pub fn ours(lab: &Lab, options: &str) -> Names {
     let report = lab.sh(&format!("perfmap-gen report --json --sort dso,symbol {options}")).json();
     let text = |row: &serde_json::Value, key: &str| row[key].as_str().unwrap().to_owned();
     let rows = report["events"][0]["rows"].as_array().unwrap().iter();
@@ -16,11 +16,11 @@ fn ours(lab: &Lab, options: &str) -> Names {
     )
 }
 
-fn words(values: &[u64]) -> Vec<u8> {
+pub fn words(values: &[u64]) -> Vec<u8> {
     values.iter().flat_map(|value| value.to_le_bytes()).collect()
 }
 
-fn record(kind: u64, misc: u64, body: Vec<u8>) -> Vec<u8> {
+pub fn record(kind: u64, misc: u64, body: Vec<u8>) -> Vec<u8> {
     [words(&[kind | misc << 32 | (8 + body.len() as u64) << 48]), body].concat()
 }
 

@@ -170,3 +170,89 @@ fn a_damaged_or_hostile_pack_writes_nothing() {
     lab.sh("cd deep; perfmap-gen unpack ../good.tar -o out; test ! -e ../extra");
     lab.names("deep/out").assert_split();
 }
+
+#[test]
+fn compressed_packs_are_what_tar_reads_and_a_bomb_is_refused() {
+    let lab = lab!("perf" "zstd" "gzip");
+    let app = deleted(&lab, "");
+    lab.record(app.pid, "");
+    lab.sh("for name in p.tar p.tar.zst p.tar.gz; do perfmap-gen pack -o $name; done");
+    drop(app);
+    lab.sh("zstd -dc p.tar.zst | cmp - p.tar; gzip -dc p.tar.gz | cmp - p.tar; zstd -19 < p.tar > by-hand");
+    for pack in ["p.tar.zst", "p.tar.gz", "by-hand"] {
+        lab.sh(&format!("rm -rf home perf.data; perfmap-gen report -i {pack}")).prints("three_quarters");
+        lab.sh(&format!("perfmap-gen explain -i {pack}; cat {pack} | perfmap-gen unpack - -o perf.data"));
+        lab.names("perf.data").assert_split();
+        lab.run(&format!("head -c -3 {pack} > cut; perfmap-gen unpack cut -o out")).exits(1).says("cut short");
+    }
+    lab.run("gzip -k perf.data; perfmap-gen report -i perf.data.gz").exits(1).says("decompress it first");
+    // With so little room, expanding it would fail in another way.
+    lab.sh("truncate -s 400M zeros; tar c zeros | zstd -1 > bomb.tar.zst");
+    lab.run("ulimit -f 1000; perfmap-gen report -i bomb.tar.zst").exits(1).says("expands beyond the limit");
+}
+
+#[test]
+fn perf_s_own_options_may_come_first_and_what_is_not_understood_is_said() {
+    let lab = lab!("perf");
+    let app = deleted(&lab, "");
+    let record = format!("record $SAMPLING -o perf.data -p {} -- sleep 0.3", app.pid);
+    lab.sh(&format!("perfmap-gen perf --no-pager --debug verbose=0 --buildid-dir $PWD/mine {record}"));
+    Names::parse(&lab.sh("$PERF --buildid-dir $PWD/mine script -F ip,sym,dso").stdout).assert_split();
+    lab.record(app.pid, "");
+    lab.sh("perfmap-gen perf --debug verbose=1 report --stdio").prints("three_quarters").says("build id event");
+    for words in ["--no-such-option report", "script record nothing-such", "diff"] {
+        lab.run(&format!("perfmap-gen perf {words} --no-such-flag")).says("does not understand");
+    }
+    assert_eq!(lab.sh("perfmap-gen perf --no-pager evlist; perfmap-gen perf --version").stderr, "");
+    lab.run("perfmap-gen perf --no-pager").exits(2).says("no command");
+}
+
+#[test]
+fn script_report_reads_the_fixed_copy_wherever_the_script_puts_its_arguments() {
+    let lab = lab!("perf");
+    let app = deleted(&lab, "");
+    lab.record(app.pid, "");
+    lab.sh("mkdir -p core/scripts/python/bin; mv perf.data 'my data'");
+    lab.write("core/scripts/python/bin/passes-report", "perf script -F ip,sym,dso \"$@\"");
+    lab.write("core/scripts/python/bin/keeps-report", "test \"$1\" = word && perf script -F ip,sym,dso");
+    lab.with_each_perf(|| {
+        lab.sh("cp 'my data' perf.data");
+        for words in ["report passes", "rep keeps word", "report passes -i 'my data'"] {
+            Names::parse(&lab.sh(&format!("perfmap-gen perf --exec-path=$PWD/core script {words}")).stdout)
+                .assert_split();
+        }
+    });
+}
+
+#[test]
+fn symfs_takes_a_layout() {
+    let lab = lab!("perf");
+    lab.sh("cc -O1 -Wl,--build-id=none $F/split.c -o app; $PERF record -N $SAMPLING -o perf.data -- ./app 300 > out
+        install -D app flat/app; install -D app tree/$PWD/app; rm app");
+    for symfs in ["flat,flat", "tree,hierarchy"] {
+        Names::parse(&lab.sh(&format!("perfmap-gen perf script -F ip,sym,dso --symfs {symfs}")).stdout).assert_split();
+    }
+}
+
+#[test]
+fn our_cache_is_perf_s_whatever_its_settings() {
+    let lab = lab!("root" "perf");
+    let app = deleted(&lab, "");
+    lab.record(app.pid, "");
+    for setup in [
+        "true",
+        "chown 4242 home/.perfconfig",
+        "export PERF_CONFIG=/dev/null",
+        "export PERF_CONFIG_NOGLOBAL=1",
+        r#"printf '[buildid]\r\nDIR = "%s/cache 2" ; newer\r\n' $PWD >> home/.perfconfig"#,
+    ] {
+        for perf in ["$PERF", "/nowhere"] {
+            let script = lab.sh(&format!(
+                r"rm -rf home/.debug home/.perfconfig cache*; printf '[buildid]\n\tdir = %s/cache # mine\n' $PWD > home/.perfconfig
+                {setup}; PERF={perf} perfmap-gen inject -o fixed.data; $PERF script -F ip,sym,dso -i fixed.data"
+            ));
+            println!("{setup} {perf}");
+            Names::parse(&script.stdout).assert_split();
+        }
+    }
+}

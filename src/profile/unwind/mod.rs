@@ -23,6 +23,10 @@ use rustc_hash::FxHashMap;
 use std::sync::Arc;
 use tables::Tables;
 use untabled::Site;
+use walk::Caller;
+
+/// How the names start of the code that V8 makes when it is built.
+const V8_BUILTIN: &str = "Builtins_";
 
 /// Up to `len` bytes of a binary's code, or none if it has only names.
 fn code_at(binary: &Binary, addr: ElfAddr, len: u64) -> Vec<u8> {
@@ -52,7 +56,7 @@ pub(super) struct Unwinder<'a> {
     machine: Option<Machine>,
     tables: FxHashMap<*const Binary, Tables>,
     rules: FxHashMap<(MapId, ProcessAddr, bool), Rule>,
-    follows_call: FxHashMap<(MapId, ProcessAddr), bool>,
+    callers: FxHashMap<(MapId, ProcessAddr), Option<Caller>>,
     has_frames: FxHashMap<ImageId, bool>,
 }
 
@@ -101,9 +105,22 @@ fn rule_in(
         before: code_before(binary, pc),
         ahead,
         was_interrupted,
-        has_frames: (is_jit || function.starts_with("Builtins_")) && has_frames(),
+        has_frames: (is_jit || function.starts_with(V8_BUILTIN)) && has_frames(),
     };
     Some(untabled::rule(machine, &site, if is_jit { Cut::Jit } else { Cut::NoTable }))
+}
+
+/// What has made a call that ends with the byte `distance` bytes into the code, unless none does.
+fn caller_in(machine: Machine, (placed, distance): (&Placement, u64)) -> Option<Caller> {
+    let (binary, pc) = (&*placed.binary, placed.addr(distance)?.plus(1));
+    let builtin = placed.entry(distance).ok().and_then(|entry| binary.table().name(entry).strip_prefix(V8_BUILTIN));
+    // A runtime also pushes return addresses of its own making. V8's CEntry calls only C++.
+    if *placed.name == *JIT.as_bytes() || builtin.is_some_and(|name| !name.starts_with("CEntry")) {
+        return Some(Caller::Runtime);
+    }
+    let before = code_before(binary, pc);
+    let is_call = before.is_empty() || machine.ends_with_call(&before);
+    (is_call || machine.sigreturn(&code_at(binary, pc, 16)).is_some()).then_some(Caller::Native)
 }
 
 impl walk::Code for Moment<'_, '_, '_> {
@@ -128,20 +145,12 @@ impl walk::Code for Moment<'_, '_, '_> {
         }))
     }
 
-    fn may_return_to(&mut self, word: u64) -> bool {
-        let (addr, machine) = (ProcessAddr(word).plus(u64::MAX), self.machine);
-        let Some(map) = self.cursor.map(self.image, addr, self.time).filter(|_| word != 0) else { return false };
-        *self.known.follows_call.entry((map, addr)).or_insert_with(|| {
-            let verdicts = self.known.replay.verdicts(map);
-            let Ok((placed, distance)) = verdicts.at(addr) else { return true };
-            let Some(pc) = placed.addr(distance).map(|addr| addr.plus(1)) else { return false };
-            let before = code_before(&placed.binary, pc);
-            before.is_empty()
-                || machine.ends_with_call(&before)
-                || machine.sigreturn(&code_at(&placed.binary, pc, 16)).is_some()
-                // A runtime pushes return addresses of its own making.
-                || *placed.name == *JIT.as_bytes()
-                || placed.entry(distance).is_ok_and(|entry| placed.binary.table().name(entry).starts_with("Builtins_"))
+    fn caller_at(&mut self, word: u64) -> Option<Caller> {
+        let addr = ProcessAddr(word.checked_sub(1)?);
+        let map = self.cursor.map(self.image, addr, self.time)?;
+        let Unwinder { replay, callers, .. } = self.known;
+        *callers.entry((map, addr)).or_insert_with(|| {
+            replay.verdicts(map).at(addr).map_or(Some(Caller::Runtime), |code| caller_in(self.machine, code))
         })
     }
 
@@ -159,8 +168,8 @@ impl walk::Code for Moment<'_, '_, '_> {
 impl<'a> Unwinder<'a> {
     pub fn new(replay: &'a Replay<'a>) -> Self {
         let machine = Machine::named(replay.session.facts.arch.as_deref().unwrap_or(std::env::consts::ARCH));
-        let (tables, rules, follows_call, has_frames) = Default::default();
-        Self { replay, machine, tables, rules, follows_call, has_frames }
+        let (tables, rules, callers, has_frames) = Default::default();
+        Self { replay, machine, tables, rules, callers, has_frames }
     }
 
     /// Gives `each` an address in every user-space frame, starting with the interrupted one.

@@ -48,6 +48,9 @@ pub(super) fn rule(machine: Machine, site: &Site<'_>, cause: Cut) -> Rule {
             Some((pushed, (offset, _))) if offset <= pushed => {
                 return Rule::Row(machine.frameless(if offset == pushed { 8 } else { 0 }));
             }
+            None if site.position.is_some_and(|(offset, _)| offset < 4) => {
+                return Rule::FramePointer(Habit::Unknown, cause);
+            }
             _ if machine.ends_with_epilogue(&site.before) => return Rule::FramePointer(Habit::Unknown, cause),
             _ => {}
         }

@@ -8,12 +8,19 @@ use crate::perfdata::Fields;
 use crate::profile::Cut;
 use gimli::{EvaluationResult, Expression};
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Caller {
+    /// Code that calls a JIT's functions.
+    Runtime,
+    Native,
+}
+
 /// The code of the sampled process.
 pub(super) trait Code {
     /// The rule where a frame was interrupted, or else at its return address. `None` if no code is there.
     fn rule(&mut self, pc: ProcessAddr, was_interrupted: bool) -> Option<&Rule>;
-    /// Whether a call may have left this word on the stack.
-    fn may_return_to(&mut self, word: u64) -> bool;
+    /// Whose call may have left this word on the stack, if any.
+    fn caller_at(&mut self, word: u64) -> Option<Caller>;
     fn is_one_function(&mut self, one: ProcessAddr, other: ProcessAddr) -> bool;
 }
 
@@ -115,23 +122,23 @@ impl Frame<'_> {
 
     /// Whether the function at `pc` may return elsewhere than its frame pointer says.
     fn has_rival(&self, code: &mut impl Code, habit: Habit, (pc, fp, stated): (ProcessAddr, u64, u64)) -> bool {
-        let mut is_rival = |word: u64| {
-            let word = self.machine.plain(word);
-            word != stated && code.may_return_to(word) && !code.is_one_function(pc, ProcessAddr(word - 1))
+        let mut rival = |word: u64| {
+            let word = Some(self.machine.plain(word)).filter(|&word| word != stated)?;
+            code.caller_at(word).filter(|_| !code.is_one_function(pc, ProcessAddr(word - 1)))
         };
-        if self.machine == Machine::Arm
-            && self.was_interrupted
-            && self.registers.get(self.machine.link()).is_none_or(&mut is_rival)
-        {
+        let link = self.registers.get(self.machine.link());
+        if self.machine == Machine::Arm && self.was_interrupted && link.is_none_or(|link| rival(link).is_some()) {
             return true;
         }
-        let is_suspect = |addr: &u64| match habit {
-            Habit::Seen => false,
-            // A frame that is not made yet, or one that saves the frame pointer and sets none.
-            Habit::Usual => (self.was_interrupted && *addr == self.floor) || self.word(addr.wrapping_sub(8)) == Ok(fp),
-            Habit::Unknown => true,
+        let mut rival_at = |addr| rival(self.word(addr).ok()?);
+        let is_rival = |addr: u64| match habit {
+            // A frame that is not made yet, or is gone already.
+            Habit::Usual if self.was_interrupted && addr == self.floor => rival_at(addr) == Some(Caller::Runtime),
+            // One that saves the frame pointer and sets none.
+            Habit::Usual => self.word(addr.wrapping_sub(8)) == Ok(fp) && rival_at(addr).is_some(),
+            _ => rival_at(addr).is_some(),
         };
-        (self.floor..=fp).step_by(8).filter(is_suspect).filter_map(|addr| self.word(addr).ok()).any(is_rival)
+        habit != Habit::Seen && (self.floor..=fp).step_by(8).any(is_rival)
     }
 
     fn follow_pointer(&mut self, code: &mut impl Code, pc: ProcessAddr, habit: Habit, cause: Cut) -> Result<u64, Cut> {
@@ -140,7 +147,7 @@ impl Frame<'_> {
             self.registers.get(machine.fp()).filter(|fp| fp.is_multiple_of(8) && *fp >= self.floor).ok_or(cause)?;
         let read = |addr| self.word(addr).map_err(|cut| if habit == Habit::Unknown { cause } else { cut });
         let (saved, stated) = (read(fp)?, machine.plain(read(fp.wrapping_add(8))?));
-        if !code.may_return_to(stated) || self.has_rival(code, habit, (pc, fp, stated)) {
+        if code.caller_at(stated).is_none() || self.has_rival(code, habit, (pc, fp, stated)) {
             return Err(cause);
         }
         // Nothing says where it has saved the others. On Arm the pair can be anywhere in the frame.
@@ -201,8 +208,9 @@ mod tests {
             self.0.get((pc.0 as usize / 0x100).checked_sub(1)?)
         }
 
-        fn may_return_to(&mut self, word: u64) -> bool {
-            self.rule(ProcessAddr(word), false).is_some()
+        fn caller_at(&mut self, word: u64) -> Option<Caller> {
+            self.rule(ProcessAddr(word), false)
+                .map(|_| if word % 0x100 < 0x80 { Caller::Runtime } else { Caller::Native })
         }
 
         fn is_one_function(&mut self, one: ProcessAddr, other: ProcessAddr) -> bool {
@@ -233,6 +241,7 @@ mod tests {
         assert_eq!(x86(Habit::Unknown, &[7, 7, 0x210, 0, 0x310]), cut);
         assert_eq!(x86(Habit::Usual, &[7, 7, 0x210, 0, 0x310]), whole);
         assert_eq!(x86(Habit::Usual, &[0x210, 7, 7, 0, 0x310]), cut);
+        assert_eq!(x86(Habit::Usual, &[0x290, 7, 7, 0, 0x310]), whole);
         assert_eq!(x86(Habit::Usual, &[7, SP + 24, 0x210, 0, 0x310]), cut);
         assert_eq!(x86(Habit::Seen, &[0x210, 7, 7, 0, 0x310]), whole);
         assert_eq!(x86(Habit::Seen, &[7, 7, 7, 0, 0x9999]), cut);

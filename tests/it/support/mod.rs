@@ -6,7 +6,7 @@ mod names;
 mod score;
 
 pub use container::Container;
-pub use lab::{Lab, Running};
+pub use lab::{Lab, Output, Running};
 pub use names::Names;
 pub use score::{BOXED, Score};
 use std::io::Write;
