@@ -39,7 +39,7 @@ pub(crate) fn make_comparable(profile: &mut Profile) {
 fn changes(sides: &[Side<'_>; 2], view: &View) -> Vec<(Vec<String>, [f64; 2])> {
     let mut shares = BTreeMap::<_, [f64; 2]>::new();
     for (index, Side { profile, event, .. }) in sides.iter().enumerate() {
-        let whole = profile.kept(*event).period;
+        let whole = profile.events[*event].kept.period;
         for row in rank::rows_by_name(profile, view, *event) {
             shares.entry(row.cells).or_default()[index] = percent(row.total.period, whole);
         }
@@ -52,7 +52,7 @@ fn changes(sides: &[Side<'_>; 2], view: &View) -> Vec<(Vec<String>, [f64; 2])> {
 
 fn table(sides: &[Side<'_>; 2], view: &View, out: &mut dyn Write) -> io::Result<()> {
     for (role, Side { name, profile, event }) in ["Baseline", "Now"].iter().zip(sides) {
-        let samples = count(profile.kept(*event).samples, "sample");
+        let samples = count(profile.events[*event].kept.samples, "sample");
         writeln!(out, "# {role}: {samples} of event '{}' in {name}", profile.events[*event].name)?;
     }
     let head = ["# Change", "Baseline", "Now"].into_iter().chain(view.sort.iter().map(|key| key.heading()));
@@ -72,7 +72,7 @@ fn as_json(sides: &[Side<'_>; 2], view: &View, out: &mut dyn Write) -> io::Resul
         fields
     });
     let ([before, after], rows) =
-        (sides.each_ref().map(|side| side.profile.kept(side.event).samples), rows.collect::<Vec<_>>());
+        (sides.each_ref().map(|side| side.profile.events[side.event].kept.samples), rows.collect::<Vec<_>>());
     let event = &sides[1].profile.events[sides[1].event].name;
     writeln!(out, "{}", json!({ "event": event, "baseline_samples": before, "samples": after, "rows": rows }))
 }
@@ -86,7 +86,7 @@ fn stacks(sides: &[Side<'_>; 2], out: &mut dyn Write) -> io::Result<()> {
             Ok(())
         })?;
     }
-    let [before, after] = sides.each_ref().map(|side| side.profile.kept(side.event).samples as f64);
+    let [before, after] = sides.each_ref().map(|side| side.profile.events[side.event].kept.samples as f64);
     // Rounding the running total keeps many small stacks from adding up to nothing.
     let (scaled, mut sum) = (|sum: u64| (sum as f64 * after / before.max(1.0)).round() as u64, 0);
     counts.into_iter().try_for_each(|(stack, [before, after])| {

@@ -35,7 +35,7 @@ fn event(profile: &Profile, view: &View, index: usize) -> Value {
     let cuts = profile.cuts(index).into_iter().map(|(cut, library, weight)| {
         json!({ "library": library, "reason": cut, "next_step": cut.words().1, "samples": weight.samples, "percent": share(weight) })
     });
-    let (cuts, kept): (Vec<_>, _) = (cuts.collect(), profile.kept(index));
+    let (cuts, kept): (Vec<_>, _) = (cuts.collect(), profile.events[index].kept);
     let (rows, unknown, stacks): (Vec<_>, Vec<_>, Vec<_>) = (rows.collect(), unknown.collect(), stacks.collect());
     json!({ "name": total.name, "samples": total.weight.samples, "period": total.weight.period, "kept_samples": kept.samples, "kept_period": kept.period,
         "rows": rows, "unknown": unknown, "cut": cuts, "stacks": stacks })

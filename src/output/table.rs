@@ -6,7 +6,7 @@ use crate::text::{count, percent};
 use std::io::{self, Write};
 
 pub(super) fn heading(profile: &Profile, event: usize, out: &mut dyn Write) -> io::Result<()> {
-    let (total, kept) = (&profile.events[event], profile.kept(event).samples);
+    let (total, kept) = (&profile.events[event], profile.events[event].kept.samples);
     writeln!(out, "# {} of event '{}', {} lost", count(kept, "sample"), total.name, profile.lost)?;
     if kept < total.weight.samples {
         writeln!(out, "# Shares are of the {} before the filters", total.weight.samples)?;

@@ -64,6 +64,7 @@ struct Builder<'a> {
     cursor: Cursor<'a>,
     finder: Callers<'a>,
     frames: Frames,
+    has_cuts: bool,
     programs: FxHashMap<ImageId, Option<String>>,
     locations: FxIndexSet<Location>,
     contexts: FxIndexSet<Context>,
@@ -263,7 +264,9 @@ impl Builder<'_> {
             return;
         }
         let mut frames = std::mem::take(&mut self.frames);
-        key[start + 1] = self.finder.find(sample, image, &mut self.cursor, &mut frames).map_or(WHOLE, |cut| cut as u32);
+        if let Some(cut) = self.finder.find(sample, image, &mut self.cursor, &mut frames) {
+            (key[start + 1], self.has_cuts) = (cut as u32, true);
+        }
         for &(mode, addr) in &frames[1..] {
             self.push_caller(mode, image, addr, time, key);
         }
@@ -304,6 +307,7 @@ pub(crate) fn build(
         depth,
         cursor,
         finder,
+        has_cuts: false,
         frames,
         programs,
         locations,
@@ -317,8 +321,12 @@ pub(crate) fn build(
             1 << CALLER_BITS
         ],
     };
-    let total =
-        |event: &Event| EventTotal { name: event.name.clone(), is_time: event.is_time, weight: Weight::default() };
+    let total = |event: &Event| EventTotal {
+        name: event.name.clone(),
+        is_time: event.is_time,
+        weight: Weight::default(),
+        kept: Weight::default(),
+    };
     let mut events: Vec<_> = session.facts.events.list.iter().map(total).collect();
     let needs_each = has_callers || ranges.is_some() || layouts.list.iter().any(|event| event.has(field::READ));
     let (spots, mut counters) = (session.spots.exactly().filter(|_| !needs_each), Counters::default());
@@ -341,6 +349,7 @@ pub(crate) fn build(
         Ok(())
     });
     read?;
+    events.iter_mut().for_each(|event| event.kept = event.weight);
     // Newer perf repeats at the end, as lost samples, what the kernel reported as lost records.
     let lost = timeline.lost_records.max(timeline.lost_samples);
     let (first, last) = session.window.unwrap_or_default();
@@ -356,6 +365,7 @@ pub(crate) fn build(
         contexts: builder.contexts.into_iter().collect(),
         stacks,
         has_callers,
+        has_cuts: builder.has_cuts,
         lost,
         times,
     })

@@ -127,8 +127,7 @@ impl Filter {
         if warnings.is_empty() && !kept.contains(&true) {
             warnings.push(Error::new(format!("the filters leave no sample of {name}")).help("leave one of them out"));
         }
-        let mut kept = kept.into_iter();
-        profile.stacks.retain(|_| kept.next() == Some(true));
+        profile.retain(kept);
         warnings
     }
 }

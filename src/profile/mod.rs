@@ -105,6 +105,8 @@ pub(crate) struct EventTotal {
     pub is_time: bool,
     /// Within `--time`, and before any other filter.
     pub weight: Weight,
+    /// What the filters leave of that.
+    pub kept: Weight,
 }
 
 pub(crate) struct Profile {
@@ -115,6 +117,8 @@ pub(crate) struct Profile {
     stacks: stacks::Stacks,
     /// Whether the stacks go beyond the function that was running.
     pub has_callers: bool,
+    /// Saves looking at each stack.
+    has_cuts: bool,
     pub lost: u64,
     /// The times of the recording's first and last samples, if it has times.
     pub times: Option<std::ops::RangeInclusive<u64>>,
@@ -156,15 +160,21 @@ impl Profile {
         self.all_stacks().filter(move |stack| stack.context.event == event)
     }
 
-    /// What the filters have left of an event.
-    pub fn kept(&self, event: usize) -> Weight {
-        let mut sum = Weight::default();
-        self.stacks(event).for_each(|stack| sum += stack.weight);
-        sum
+    /// Keeps the stacks that `kept` says to, in the order of [`Self::all_stacks`].
+    fn retain(&mut self, kept: Vec<bool>) {
+        let mut kept = kept.into_iter();
+        self.stacks.retain(|_| kept.next() == Some(true));
+        self.events.iter_mut().for_each(|event| event.kept = Weight::default());
+        for (key, weight) in &self.stacks {
+            self.events[self.contexts[key[0] as usize].event].kept += *weight;
+        }
     }
 
     /// The stacks that are cut, the most first: the cause, and the library if that is to blame.
     pub fn cuts(&self, event: usize) -> Vec<(Cut, Option<&str>, Weight)> {
+        if !self.has_cuts {
+            return Vec::new();
+        }
         let mut sums = BTreeMap::<_, Weight>::new();
         for (cut, stack) in self.stacks(event).filter_map(|stack| Some((stack.cut?, stack))) {
             let last = stack.frames.last().filter(|_| cut.is_of_code());

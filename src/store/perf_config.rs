@@ -39,7 +39,8 @@ fn read(text: &[u8]) -> Option<Vec<u8>> {
         let mut parts = line.splitn(2, |&byte| byte == b'=').map(<[u8]>::trim_ascii);
         match (parts.next()?, parts.next()) {
             (section @ [b'[', ..], _) => in_section = section.eq_ignore_ascii_case(b"[buildid]"),
-            (key, Some(value)) if in_section && key.eq_ignore_ascii_case(b"dir") => {
+            // perf ignores the case of a key's first letter only.
+            (b"dir" | b"Dir", Some(value)) if in_section => {
                 found = Some(value.iter().copied().filter(|&byte| byte != b'"').collect());
             }
             _ => {}
@@ -66,7 +67,7 @@ mod tests {
         for text in [
             "[buildid]\n\tdir = /a b # mine\n",
             "\u{feff}[BuildID] ; cache\r\nDir=\"/a b\"  \r\n",
-            "[buildid]\ndir = /old\n[other]\ndir = /x\n[buildid]\ndir = /a b\n# dir = /y",
+            "[buildid]\ndir = /old\n[other]\ndir = /x\n[buildid]\ndir = /a b\nDIR = /z\n# dir = /y",
         ] {
             assert_eq!(super::read(text.as_bytes()).as_deref(), Some(&b"/a b"[..]), "{text}");
         }

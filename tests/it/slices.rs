@@ -38,7 +38,7 @@ fn times_and_threads_select_the_samples_that_perf_selects() {
     let rows = lab.sh("perfmap-gen report --json --sort tid,symbol --symbols aside").json();
     assert_eq!(rows["events"][0]["rows"][0]["tid"].to_string(), tid);
     lab.run("perfmap-gen report --time 5s").exits(2).says("10%-20%");
-    lab.sh("$PERF record $SAMPLING --no-timestamp --per-thread -c 200000 -o untimed.data -- ./app 50 > out");
+    lab.sh("$PERF record $SAMPLING --no-timestamp --per-thread -o untimed.data -- ./app 50 > out");
     lab.run("perfmap-gen report -i untimed.data --time 50%").exits(1).says("needs timestamps");
 }
 

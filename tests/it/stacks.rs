@@ -120,7 +120,8 @@ fn the_stacks_of_cpython_and_node_reach_the_program_s_start() {
 fn whole_stacks_agree_with_perf_7() {
     let lab = lab!("perf" "g++" "rustc" "go");
     let Some(perf) = perf_7(&lab) else { return };
-    lab.sh("cc -O2 -fno-omit-frame-pointer $F/split.c -o c; g++ -O2 $F/split.cpp -o cpp; rustc -O $F/split.rs -o rust
+    // perf 7.3 misses the unwind table of a program that lld has linked.
+    lab.sh("cc -O2 -fno-omit-frame-pointer $F/split.c -o c; g++ -O2 $F/split.cpp -o cpp; rustc -O -C link-arg=-fuse-ld=bfd $F/split.rs -o rust
         go build -o golang $F/split.go; cc -O1 $F/callers.c -o callers; cc -O0 $F/stacks.c -o stacks");
     let commands = "./c 9000 & ./cpp 9000 & ./rust 9000 & ./golang 9000 & ./stacks 9000 & ./callers 9000 signal &
         ./callers 9000 thread & wait";

@@ -244,7 +244,7 @@ fn our_cache_is_perf_s_whatever_its_settings() {
         "chown 4242 home/.perfconfig",
         "export PERF_CONFIG=/dev/null",
         "export PERF_CONFIG_NOGLOBAL=1",
-        r#"printf '[buildid]\r\nDIR = "%s/cache 2" ; newer\r\n' $PWD >> home/.perfconfig"#,
+        r#"printf '[buildid]\r\nDir = "%s/cache 2" ; newer\r\n' $PWD >> home/.perfconfig"#,
     ] {
         for perf in ["$PERF", "/nowhere"] {
             let script = lab.sh(&format!(

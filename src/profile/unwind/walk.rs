@@ -143,6 +143,8 @@ impl Frame<'_> {
 
     fn follow_pointer(&mut self, code: &mut impl Code, pc: ProcessAddr, habit: Habit, cause: Cut) -> Result<u64, Cut> {
         let machine = self.machine;
+        // After a signal frame, the stack pointer may be anywhere.
+        self.word(self.floor)?;
         let fp =
             self.registers.get(machine.fp()).filter(|fp| fp.is_multiple_of(8) && *fp >= self.floor).ok_or(cause)?;
         let read = |addr| self.word(addr).map_err(|cut| if habit == Habit::Unknown { cause } else { cut });
@@ -267,6 +269,15 @@ mod tests {
         let stack = [&[0; 39 + 30][..], &[0x410, SP + 0x1000, 0x300]].concat();
         let rules = vec![leaf(), Rule::Row(sigreturn), leaf(), Rule::Outermost];
         assert_eq!(unwound(Machine::Arm, rules, [0, 0x200], &stack), (vec![1, 2, 3, 4], None));
+    }
+
+    #[test]
+    fn a_stack_pointer_from_a_signal_frame_is_not_searched_from() {
+        let far = [(7, Value::Saved(0)), (16, Value::Saved(8))];
+        let signal = Row { is_signal: true, ..Row::new(Value::Register(7, 0), far, 16) };
+        let rules = vec![Rule::Row(signal), Rule::FramePointer(Habit::Unknown, Cut::NoTable), Rule::Outermost];
+        let found = unwound(Machine::X86, rules, [SP + 16, 0], &[8, 0x210, 0, 0x310]);
+        assert_eq!(found, (vec![1, 2], Some(Cut::OtherStack)));
     }
 
     #[test]
