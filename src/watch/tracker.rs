@@ -234,7 +234,10 @@ impl Tracker<'_> {
         let proc = self.env.proc.clone();
         // A pid of 0 is a process outside our pid namespace.
         let slot = |pid: Pid| proc.slot_of(pid).filter(|_| pid != 0);
-        for change in Raw::split(&records).filter_map(Change::parse) {
+        // Rings are read in turn, so what a child did may be listed before its fork.
+        let mut changes: Vec<_> = Raw::split(&records).filter_map(Change::parse).collect();
+        changes.sort_by_key(|change| !matches!(change, Change::Fork { .. }));
+        for change in changes {
             match change {
                 Change::Fork { pid, parent, .. } if pid != parent => {
                     // A JIT's child maps nothing, but may start a log of its own at once.
@@ -249,7 +252,6 @@ impl Tracker<'_> {
                     _ = slot(pid).filter(|slot| !self.tracked.contains_key(slot)).map(|slot| self.consider(slot, None));
                 }
                 Change::Mmap(record) => {
-                    // Rings are read in turn, so this may come before the fork.
                     let Some(slot) = slot(record.pid) else { continue };
                     if !self.tracked.contains_key(&slot) && !self.passed_over.contains_key(&slot) {
                         self.consider(slot, None);
