@@ -50,7 +50,8 @@ fn cpython_with_forked_workers() {
             for (stack, count) in
                 folded.lines().filter(|line| line.starts_with("phase")).filter_map(|line| line.rsplit_once(' '))
             {
-                let function = stack.rsplit(';').find(|frame| frame.starts_with("py::")).unwrap_or("[unknown]");
+                let is_python = |frame: &&str| frame.starts_with("py::") || *frame == "[contested JIT code]";
+                let function = stack.rsplit(';').find(is_python).unwrap_or("[unknown]");
                 (0..count.parse().unwrap()).for_each(|_: u32| ours.add(function, is_right(&stack[..7], function)));
             }
             ours.assert(90.0, most_wrong);
