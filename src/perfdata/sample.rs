@@ -162,6 +162,10 @@ impl<'a> Stack<'a> {
         self.calls.chunks_exact(24).map(Fields).filter_map(call)
     }
 
+    pub fn has_registers(&self) -> bool {
+        !self.registers.is_empty()
+    }
+
     /// The register with this number in the kernel's `perf_regs.h`.
     pub fn register(&self, number: u32) -> Option<u64> {
         let index = (self.mask & ((1 << number) - 1)).count_ones() as usize;

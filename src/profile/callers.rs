@@ -81,6 +81,11 @@ impl<'a> Callers<'a> {
                 user += 1;
             };
             return self.unwinder.unwind(&stack, cursor, (image, sample.time), add).err();
+        } else if let Some(image) = image.filter(|_| stack.has_registers())
+            && let Some(leaf) = frames.iter().position(|(mode, _)| *mode == Mode::User)
+            && let Some(caller) = self.unwinder.unsaved_caller(&stack, cursor, (image, sample.time), frames[leaf].1)
+        {
+            frames.insert(leaf + 1, (Mode::User, caller.plus(u64::MAX)));
         }
         None
     }

@@ -86,6 +86,9 @@ fn attr(spec: &EventSpec, rate: Rate, call_graph: Option<CallGraph>, fields: u64
         attr.0.sample_type |= REGS_USER | STACK_USER;
         (attr.0.sample_regs_user, attr.0.sample_stack_user) = (REGISTERS, size);
         attr.0.set_exclude_callchain_user(1);
+    } else if call_graph.is_some() && cfg!(target_arch = "aarch64") {
+        // A leaf function's caller is only in the link register.
+        (attr.0.sample_type, attr.0.sample_regs_user) = (attr.0.sample_type | REGS_USER, 1 << 30);
     }
     attr
 }

@@ -172,6 +172,20 @@ impl<'a> Unwinder<'a> {
         Self { replay, machine, tables, rules, callers, has_frames }
     }
 
+    /// The return address of an arm64 function that has no frame yet, and whose caller a call chain therefore skips.
+    pub fn unsaved_caller(
+        &mut self,
+        stack: &Stack<'_>,
+        cursor: &mut Cursor<'_>,
+        (image, time): (ImageId, u64),
+        pc: ProcessAddr,
+    ) -> Option<ProcessAddr> {
+        let machine = self.machine.filter(|&machine| machine == Machine::Arm)?;
+        let (link, mut code) = (stack.register(machine.link().into())?, Moment { known: self, cursor, machine, image, time });
+        let Rule::Row(row) = walk::Code::rule(&mut code, pc, true)? else { return None };
+        row.changed.iter().all(|(register, _)| *register != row.link).then(|| ProcessAddr(machine.plain(link)))
+    }
+
     /// Gives `each` an address in every user-space frame, starting with the interrupted one.
     pub fn unwind(
         &mut self,
