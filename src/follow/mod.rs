@@ -84,7 +84,7 @@ impl Follower {
     }
 
     fn read_clocks(&mut self) {
-        if (self.has_files() || self.has_jvm()) && clock::now() - self.clocks.time > SECOND {
+        if (!self.tails.is_empty() || self.has_jvm()) && clock::now() - self.clocks.time > SECOND {
             self.clocks = clocks_now();
         }
     }
@@ -176,8 +176,9 @@ impl Follower {
         self.jvm.iter_mut().for_each(|jvm| jvm.confirm(&self.owner, self.clocks));
     }
 
+    /// Whether there is a log that may grow.
     pub fn has_files(&self) -> bool {
-        !self.tails.is_empty()
+        !self.tails.iter().all(Tail::is_our_map)
     }
 
     pub fn has_map(&self) -> bool {

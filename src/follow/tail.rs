@@ -57,6 +57,10 @@ impl Tail {
         self.taken > 0
     }
 
+    pub fn is_our_map(&self) -> bool {
+        self.seen.as_ref().is_some_and(|(stamp, _)| perf_map::is_ours(*stamp))
+    }
+
     pub fn is_unlinked(&self) -> bool {
         self.file.file().is_some_and(|file| file.metadata().is_ok_and(|meta| meta.nlink() == 0))
     }

@@ -16,7 +16,9 @@ pub(crate) fn parse_line(line: &[u8]) -> Option<Line<'_>> {
     let (addr, rest) = word(line);
     let (&[kind], rest) = word(rest) else { return None };
     let (name, module) = word(rest);
-    Some(Line { addr: ElfAddr(hex(addr)?), kind, name, module }).filter(|_| !name.is_empty())
+    // On arm64, a module lists the assembler's marks too.
+    let is_mark = name.is_empty() || name.starts_with(b"$") || name.starts_with(b".L");
+    Some(Line { addr: ElfAddr(hex(addr)?), kind, name, module }).filter(|_| !is_mark)
 }
 
 pub(crate) struct Kallsyms<'a>(Vec<Line<'a>>);
@@ -59,5 +61,15 @@ impl<'a> Kallsyms<'a> {
                 next.map_or(page_end, |next| if next.module == module { next.addr } else { next.addr.min(page_end) });
             (Span { start: line.addr, end }, line.name, Source::Kallsyms)
         }))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn an_assembler_s_mark_neither_names_nor_cuts_a_function() {
+        let list = b"1000 t $x\t[m]\n1000 t hash\t[m]\n1040 t $d\t[m]\n1080 t next\t[m]\n";
+        let table = super::Kallsyms::parse(list).table(b"[m]");
+        assert_eq!(table.find(crate::addr::ElfAddr(0x1050)).map(|entry| table.name(entry)), Some("hash"));
     }
 }

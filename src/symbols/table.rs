@@ -39,7 +39,7 @@ const ENCODED_ENTRY: usize = 21;
 
 impl SymbolTable {
     /// Raise it with any change to what goes into a table or how one is encoded: stored ones are filed under it.
-    pub const REVISION: u32 = 3;
+    pub const REVISION: u32 = 4;
 
     /// Takes functions in address order. One that overlaps its predecessor is left out.
     pub fn new<N: AsRef<[u8]>>(functions: impl IntoIterator<Item = (Span<ElfAddr>, N, Source)>) -> Self {

@@ -181,7 +181,8 @@ impl<'a> Unwinder<'a> {
         pc: ProcessAddr,
     ) -> Option<ProcessAddr> {
         let machine = self.machine.filter(|&machine| machine == Machine::Arm)?;
-        let (link, mut code) = (stack.register(machine.link().into())?, Moment { known: self, cursor, machine, image, time });
+        let (link, mut code) =
+            (stack.register(machine.link().into())?, Moment { known: self, cursor, machine, image, time });
         let Rule::Row(row) = walk::Code::rule(&mut code, pc, true)? else { return None };
         row.changed.iter().all(|(register, _)| *register != row.link).then(|| ProcessAddr(machine.plain(link)))
     }
