@@ -253,7 +253,7 @@ impl Evidence for Gatherer<'_> {
         let Some((boot, folder, _)) = latest else { return Vec::new() };
         let (mut changes, current) = (Store::module_changes(folder), &self.machine().boot);
         if boot.id == current.id && current.kernel_base().is_some() && !changes.is_empty() {
-            changes.extend(modules::change(&self.env.proc, &changes, &modules::loaded(&self.env.proc)));
+            changes.extend(modules::change(&self.env.proc, &changes, &modules::Listing::now(&self.env.proc)));
         }
         changes
     }

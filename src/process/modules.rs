@@ -23,9 +23,25 @@ pub(crate) fn loaded(proc: &Proc) -> Vec<Module> {
     all
 }
 
-/// How `loaded`, which was read just now, differs from what `history` ends with.
-pub(crate) fn change(proc: &Proc, history: &[ModuleChange], loaded: &[Module]) -> Option<ModuleChange> {
-    let (time, mut change) = (clock::now(), ModuleChange::between(history, loaded)?);
+/// One look at them.
+#[derive(Clone)]
+pub(crate) struct Listing {
+    pub time: std::ops::Range<i64>,
+    pub modules: Vec<Module>,
+}
+
+impl Listing {
+    pub fn now(proc: &Proc) -> Self {
+        let (start, modules) = (clock::now(), loaded(proc));
+        Self { time: start..clock::now(), modules }
+    }
+}
+
+/// How a recent `listing` differs from what `history` ends with.
+pub(crate) fn change(proc: &Proc, history: &[ModuleChange], listing: &Listing) -> Option<ModuleChange> {
+    // Another watcher may have seen a later state already.
+    let is_news = history.last().is_none_or(|last| last.look.time < listing.time.start);
+    let (time, mut change) = (listing.time.end, is_news.then(|| ModuleChange::between(history, &listing.modules))??);
     let list = if change.came.is_empty() { Vec::new() } else { proc.read("kallsyms").unwrap_or_default() };
     for (line, symbol) in lines(&list).filter_map(|line| Some((line, kallsyms::parse_line(line)?))) {
         let is_owner =

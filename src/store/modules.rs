@@ -1,8 +1,8 @@
 //! The modules that came and went in a boot, one change on each line.
 
 use super::{Store, Writer};
-use crate::module::{Module, ModuleChange};
-use crate::process::modules;
+use crate::module::ModuleChange;
+use crate::process::modules::{self, Listing};
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::Path;
@@ -18,13 +18,13 @@ impl Store {
 }
 
 impl Writer<'_> {
-    /// Notes that these are `loaded` now. `before` is the caller's last look: its time, and what it showed.
-    pub fn put_modules(&self, loaded: &[Module], before: Option<&(i64, Vec<Module>)>) -> io::Result<()> {
+    /// `before` is the caller's look before this one.
+    pub fn put_modules(&self, now: &Listing, before: Option<&Listing>) -> io::Result<()> {
         let (_turn, folder) = (self.take_turn()?, self.store.boot_folder());
         let history = Store::module_changes(&folder);
-        let Some(mut change) = modules::change(&self.store.proc, &history, loaded) else { return Ok(()) };
-        change.after =
-            before.filter(|(_, then)| ModuleChange::between(&history, then).is_none()).map(|(time, _)| *time);
+        let Some(mut change) = modules::change(&self.store.proc, &history, now) else { return Ok(()) };
+        let before = before.filter(|before| ModuleChange::between(&history, &before.modules).is_none());
+        change.after = before.map(|before| before.time.start);
         let line = [b"\n".to_vec(), serde_json::to_vec(&change)?].concat();
         self.store.count(line.len() as u64);
         File::options().create(true).append(true).open(folder.join(FILE))?.write_all(&line)

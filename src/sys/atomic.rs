@@ -73,6 +73,8 @@ impl Draft {
                 named?.into_temp_path()
             }
         };
+        // Or another run would take it for one that is still being written.
+        drop(self.file);
         name.persist(path).map_err(|failure| failure.error)
     }
 

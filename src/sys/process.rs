@@ -36,6 +36,8 @@ pub(crate) fn hurry() {
         slice_deadline_and_period: [u64; 3],
     }
     const KEEP_POLICY: u64 = 8;
+    // The pool's threads do the heavy work, and must not inherit this.
+    rayon::current_num_threads();
     let Ok(nice) = rustix::process::getpriority_process(None) else { return };
     // From Linux 6.12 anyone may ask for a short slice, and so to run soon after waking.
     let wanted = Scheduling {

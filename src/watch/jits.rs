@@ -48,6 +48,7 @@ impl<'a> Jits<'a> {
     }
 
     pub fn serve(mut self, news: &Receiver<News>) {
+        crate::sys::process::hurry();
         loop {
             let next =
                 self.schedules.values().map(|due| due.poll.min(due.search).min(due.walk.unwrap_or(due.search))).min();

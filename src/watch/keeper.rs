@@ -7,16 +7,14 @@ use crate::error::{Context, Result};
 use crate::history::Identity;
 use crate::id::ProcessId;
 use crate::log;
-use crate::module::Module;
 use crate::observe::{self, Observation};
 use crate::placement::distinct;
-use crate::process::modules;
+use crate::process::modules::Listing;
 use crate::reason::Reason;
 use crate::stock_perf::map::{MapContent, MapState};
 use crate::store::gc::Policy;
 use crate::store::perf_map::{self, Access};
 use crate::sys::atomic::{Draft, cannot_write};
-use crate::sys::clock;
 use crate::sys::deadline::paced;
 use indexmap::IndexMap;
 use std::collections::VecDeque;
@@ -39,6 +37,8 @@ pub(super) enum Save {
 
 pub(super) enum Job {
     Save(Save),
+    /// The kernel's modules have changed: the look that showed it, and the one before.
+    Modules(Listing, Option<Listing>),
     Tick,
     /// Answered once every earlier job is done.
     Flush(std::sync::mpsc::Sender<()>),
@@ -69,32 +69,19 @@ pub(super) struct Keeper<'a> {
     unsaved: IndexMap<ProcessId, VecDeque<Save>>,
     next_try: Instant,
     metrics: String,
-    /// The last look at the kernel's modules: its time, and what it showed.
-    modules: Option<(i64, Vec<Module>)>,
 }
 
 impl<'a> Keeper<'a> {
     pub fn new(env: &'a Env, upkeep: Upkeep, counters: &'a Counters) -> Self {
-        let (pruning, (unsaved, metrics, modules)) = (upkeep.pruning.map(Pruning::new), Default::default());
-        Self {
-            env,
-            upkeep,
-            counters,
-            pruning,
-            has_kallsyms: false,
-            unsaved,
-            next_try: Instant::now(),
-            metrics,
-            modules,
-        }
+        let (pruning, (unsaved, metrics)) = (upkeep.pruning.map(Pruning::new), Default::default());
+        Self { env, upkeep, counters, pruning, has_kallsyms: false, unsaved, next_try: Instant::now(), metrics }
     }
 
     pub fn serve(mut self, jobs: &Receiver<Job>) {
-        let looked = self.look_at_modules();
-        self.succeeded(looked);
         for job in jobs {
             match job {
                 Job::Save(save) => self.add(save),
+                Job::Modules(now, before) => _ = self.succeeded(self.keep_modules(&now, before.as_ref())),
                 Job::Flush(done) => _ = done.send(()),
                 Job::Tick => self.tick(),
             }
@@ -142,13 +129,13 @@ impl<'a> Keeper<'a> {
     }
 
     fn tick(&mut self) {
-        let (looked, pruned) = (self.look_at_modules(), self.prune());
+        let pruned = self.prune();
         if self.next_try <= Instant::now() {
             self.next_try = paced(20, Duration::ZERO..Duration::from_secs(10), || self.try_again());
         }
         Counters::set(&self.counters.unsaved, self.unsaved.len() as u64);
         let written = self.write_metrics();
-        self.succeeded(looked.and(pruned).and(written));
+        self.succeeded(pruned.and(written));
     }
 
     fn save(&self, save: &mut Save) -> bool {
@@ -192,14 +179,9 @@ impl<'a> Keeper<'a> {
         saved.map(drop)
     }
 
-    fn look_at_modules(&mut self) -> Result<()> {
-        let (time, loaded) = (clock::now(), modules::loaded(&self.env.proc));
-        if self.modules.as_ref().map_or(&[][..], |(_, known)| known) != loaded {
-            let store = self.env.store()?;
-            store.writer()?.put_modules(&loaded, self.modules.as_ref()).context(|| store.failure())?;
-        }
-        self.modules = Some((time, loaded));
-        Ok(())
+    fn keep_modules(&self, now: &Listing, before: Option<&Listing>) -> Result<()> {
+        let store = self.env.store()?;
+        store.writer()?.put_modules(now, before).context(|| store.failure())
     }
 
     fn prune(&mut self) -> Result<()> {

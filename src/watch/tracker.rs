@@ -17,6 +17,7 @@ use crate::perfdata::Raw;
 use crate::perfdata::record::Change;
 use crate::process::Process;
 use crate::process::events::Events;
+use crate::process::modules::Listing;
 use crate::process::procfs::{Numbering, Slot};
 use crate::process::select::{Chosen, Selector};
 use crate::sys::clock;
@@ -73,6 +74,7 @@ pub(crate) struct Tracker<'a> {
     lost_events: bool,
     /// When the kernel's records were last read.
     heard: i64,
+    modules: Option<Listing>,
 }
 
 /// Runs `work` with a tracker, and returns once all that it saw is saved.
@@ -111,7 +113,9 @@ pub(crate) fn with_tracker<T>(
             next_tick,
             lost_events: false,
             heard: 0,
+            modules: None,
         };
+        tracker.look_at_modules();
         let result = work(&mut tracker);
         tracker.finish();
         result
@@ -321,6 +325,14 @@ impl Tracker<'_> {
         tracked.rest_until = Instant::now() + (started.elapsed() * tracked.looks.min(10)).min(Duration::from_secs(1));
     }
 
+    fn look_at_modules(&mut self) {
+        let now = Listing::now(&self.env.proc);
+        let before = self.modules.replace(now.clone());
+        if before.as_ref().map_or(&[][..], |before| &before.modules) != now.modules {
+            _ = self.jobs.send(Job::Modules(now, before));
+        }
+    }
+
     /// Finds the processes that came and went, and catches up on what was not urgent.
     fn tick(&mut self) {
         let (proc, polling) = (self.env.proc.clone(), self.events.is_none() || std::mem::take(&mut self.lost_events));
@@ -370,6 +382,7 @@ impl Tracker<'_> {
             }
         }
         Counters::set(&self.counters.processes, self.tracked.len() as u64);
+        self.look_at_modules();
         _ = self.jobs.try_send(Job::Tick);
     }
 
@@ -423,6 +436,7 @@ impl Tracker<'_> {
     }
 
     fn finish(mut self) {
+        self.look_at_modules();
         self.catch_up();
         Counters::set(&self.counters.processes, self.tracked.len() as u64);
         self.tracked.values_mut().for_each(|tracked| tracked.end_quiet(self.heard, &self.jobs));

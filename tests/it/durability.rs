@@ -48,7 +48,7 @@ fn what_a_power_cut_has_blanked_is_not_trusted_and_is_mended() {
     lab.record(app.pid, "");
     lab.injected("").assert_split();
     // Each file keeps its size and its time, and loses its last third. Only a new boot has no index.
-    let cut = r#"store=home/.local/state/perfmap-gen; rm $store/index/*
+    let cut = r#"shopt -s nullglob; store=home/.local/state/perfmap-gen; rm $store/index/*
         for file in $store/{objects/*,tables/*,perfmap-gen-store} home/.debug/perfmap-gen/*/*; do
             size=$(stat -c %s $file); touch -r $file time; truncate -s $((size * 2 / 3 - 1)) $file; truncate -s $size $file; touch -r time $file
         done"#;

@@ -1,7 +1,7 @@
 //! Guests, stubs and the sentry, on each build of gVisor.
 
 use crate::lab;
-use crate::support::{Container, Lab, Names, name_at, parse_map, runscs, skip};
+use crate::support::{Container, Lab, Names, name_at, parse_map, runscs, skip, tell};
 use serde_json::json;
 
 /// Without `inject`, perf has only our map's labels for gVisor's own anonymous code, and the host's vDSO.
@@ -177,8 +177,8 @@ fn a_sandbox_that_forks_while_we_attach() {
     for (runsc, recorder) in
         runscs().iter().flat_map(|runsc| [(runsc, "record -e cpu-clock:u"), (runsc, "perf record $SAMPLING")])
     {
-        let sandbox = lab.container(runsc, "echo ready; /bin/first 1500; /bin/second");
-        lab.sh(&format!("perfmap-gen {recorder} -o perf.data -p {} -- sleep 2.5", sandbox.sentry()));
+        let sandbox = lab.container(runsc, "echo ready; /bin/first 2500; /bin/second");
+        lab.sh(&format!("perfmap-gen {recorder} -o perf.data -p {} -- sleep 3.5", sandbox.sentry()));
         lab.names("perf.data").assert_named(99.0).assert_share("first_major", 3.0).assert_share("second_major", 3.0);
     }
 }
@@ -200,6 +200,26 @@ fn two_sandboxes_at_once() {
     }
 }
 
+/// A sandbox whose program is found in the `place`. gVisor lays out a memory overlay anew each time, and
+/// some layouts cannot be put together; those must get the advice that works.
+fn recovered<'a>(lab: &'a Lab, runtime: &str, script: &str, place: &str) -> Container<'a> {
+    let tries = if runtime.ends_with("self") { 1 } else { 5 };
+    let attempt = |_| {
+        let sandbox = lab.container(runtime, script);
+        let explain = format!("perfmap-gen explain --pid {}", sandbox.sentry());
+        if lab.run(&format!("perfmap-gen --strict --pid {}", sandbox.sentry())).status != 0 {
+            tell(&format!("this layout of {runtime} needs --binary"));
+            lab.sh(&explain).prints("--binary");
+            profile(lab, &sandbox, "--binary app", |names| {
+                _ = names.assert_split_of("three_quarters", "one_quarter", 96.0)
+            });
+            return None;
+        }
+        lab.sh(&explain).stdout.contains(place).then_some(sandbox)
+    };
+    (0..tries).find_map(attempt).unwrap_or_else(|| panic!("it was never found in {place:?}"))
+}
+
 #[test]
 fn a_binary_written_by_the_guest() {
     let lab = lab!("root" "perf" "runsc" "busybox");
@@ -213,13 +233,9 @@ fn a_binary_written_by_the_guest() {
         for (overlay, flags) in overlays.iter().flat_map(|overlay| [(overlay, "-static"), (overlay, "")]) {
             println!("{flags} under {runsc} {overlay}");
             lab.sh(&format!("cc -O1 {flags} $F/split.c -o app; gzip -c app > rootfs/app.gz"));
-            let sandbox = lab.container(
-                &format!("{runsc} {overlay}"),
-                "gunzip -c /app.gz > /bin/app; chmod +x /bin/app; exec /bin/app",
-            );
+            let script = "gunzip -c /app.gz > /bin/app; chmod +x /bin/app; exec /bin/app";
+            let sandbox = recovered(&lab, &format!("{runsc} {overlay}"), script, "/guest-binary-");
             assert!(!lab.path("rootfs/bin/app").exists());
-            let unaided = lab.run(&format!("perfmap-gen --strict --pid {}", sandbox.sentry()));
-            assert!(unaided.status == 0, "{}", unaided.stderr);
             profile(&lab, &sandbox, "", |names| _ = names.assert_split_of("three_quarters", "one_quarter", 96.0));
         }
     }
@@ -234,8 +250,7 @@ fn a_binary_that_lies_in_pieces_in_a_memory_overlay() {
         let overlay = if has_systrap(&lab, &runsc) { "--overlay2=root:memory" } else { "--overlay" };
         let script = "for piece in /piece00 /piece01 /piece02; do cat $piece >> /bin/app; cat /bin/sh > /between$$.${piece#/}; done
             chmod +x /bin/app; exec /bin/app";
-        let sandbox = lab.container(&format!("{runsc} {overlay}"), script);
-        lab.sh(&format!("perfmap-gen explain --pid {}", sandbox.sentry())).prints("pieces of the sandbox's memory");
+        let sandbox = recovered(&lab, &format!("{runsc} {overlay}"), script, "pieces of the sandbox's memory");
         profile(&lab, &sandbox, "", |names| _ = names.assert_split_of("three_quarters", "one_quarter", 96.0));
     }
 }

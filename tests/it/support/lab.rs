@@ -147,16 +147,16 @@ impl Lab {
     /// Makes perf.data from these pids with stock perf.
     #[track_caller]
     pub fn record(&self, pids: impl std::fmt::Display, options: &str) {
-        let record = || {
-            self.sh(&format!("$PERF record $SAMPLING {options} -o perf.data -p {pids} -- sleep 0.5"));
+        let record = |seconds: f32| {
+            self.sh(&format!("$PERF record $SAMPLING {options} -o perf.data -p {pids} -- sleep {seconds}"));
             let stats = self.run("$PERF report --stats -i perf.data | awk '/ SAMPLE events/ && !n++ { print $3 }'");
             stats.stdout.trim().parse::<u32>().unwrap_or(0)
         };
         // perf misses a thread that starts while it attaches, and a busy machine may starve the others.
-        let first = record();
+        let first = record(0.5);
         if first < 300 {
             tell(&format!("stock perf took {first} samples, so it records again"));
-            let second = record();
+            let second = record(2.0);
             assert!(second >= 300, "stock perf took only {first} and {second} samples");
         }
     }
