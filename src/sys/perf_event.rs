@@ -166,6 +166,19 @@ pub(crate) fn wait(rings: &[Ring], others: &[BorrowedFd<'_>], limit: Duration) {
     _ = rustix::event::poll(&mut fds, limit.try_into().ok().as_ref());
 }
 
+/// A sysctl below `kernel`.
+pub(crate) fn setting(name: &str) -> Option<i64> {
+    std::fs::read_to_string(format!("/proc/sys/kernel/{name}")).ok()?.trim().parse().ok()
+}
+
+/// What it takes to open any event. Debian's and Ubuntu's kernels have a level that CAP_PERFMON does not pass.
+pub(crate) fn capability() -> &'static str {
+    match setting("perf_event_paranoid") {
+        Some(3..) => "CAP_SYS_ADMIN (or CAP_PERFMON with kernel.perf_event_paranoid at 2)",
+        _ => "CAP_PERFMON",
+    }
+}
+
 pub(crate) fn online_cpus() -> Vec<u32> {
     let list = std::fs::read_to_string("/sys/devices/system/cpu/online").unwrap_or_default();
     let ranges = list.trim().split(',').filter_map(|range| {

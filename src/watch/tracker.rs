@@ -21,7 +21,7 @@ use crate::process::modules::Listing;
 use crate::process::procfs::{Numbering, Slot};
 use crate::process::select::{Chosen, Selector};
 use crate::sys::clock;
-use crate::sys::perf_event::{Attr, Scope};
+use crate::sys::perf_event::{Attr, Scope, capability};
 use rustc_hash::FxHashMap;
 use std::os::fd::BorrowedFd;
 use std::sync::mpsc::SyncSender;
@@ -144,8 +144,8 @@ impl Tracker<'_> {
             events.follow(attr, children.then_some(0)).map(|_| events)
         };
         self.events = listen().inspect_err(|error| {
-            let (cause, interval) = (crate::error::cause(error), self.interval);
-            log::info(format!("polling every {interval:?}, so shorter processes are missed: no events from the kernel ({cause}); CAP_PERFMON would add them"));
+            let (cause, interval, needed) = (crate::error::cause(error), self.interval, capability());
+            log::info(format!("polling every {interval:?}, so shorter processes are missed: no events from the kernel ({cause}); {needed} would add them"));
         }).ok();
     }
 

@@ -5,7 +5,7 @@ use crate::id::Pid;
 use crate::log;
 use crate::perfdata::attr::{GENERIC, field::*};
 use crate::process::events::Events;
-use crate::sys::perf_event::{Attr, Scope};
+use crate::sys::perf_event::{Attr, Scope, capability, setting};
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 
@@ -93,18 +93,15 @@ fn attr(spec: &EventSpec, rate: Rate, call_graph: Option<CallGraph>, fields: u64
     attr
 }
 
-fn setting(name: &str) -> Option<i64> {
-    std::fs::read_to_string(format!("/proc/sys/kernel/{name}")).ok()?.trim().parse().ok()
-}
-
 fn refusal(what: &str, target: &Target, error: &io::Error) -> Error {
     let paranoid = setting("perf_event_paranoid").map_or("unknown".into(), |level| level.to_string());
+    let needed = capability();
     let help = match (error.raw_os_error(), target) {
         (Some(libc::EACCES | libc::EPERM), Target::Everyone | Target::Cgroups(_)) => {
-            format!("this needs CAP_PERFMON, or kernel.perf_event_paranoid at 0 or less (it is {paranoid})")
+            format!("this needs {needed}, or kernel.perf_event_paranoid at 0 or less (it is {paranoid})")
         }
         (Some(libc::EACCES | libc::EPERM), _) => format!(
-            "this needs CAP_PERFMON, or your own process and kernel.perf_event_paranoid at 2 or less, and at 1 or less for :k \
+            "this needs {needed}, or your own process and kernel.perf_event_paranoid at 2 or less, and at 1 or less for :k \
              (it is {paranoid}); in a container, seccomp must allow perf_event_open"
         ),
         (Some(libc::ENOSYS | libc::ENODEV), _) => {
