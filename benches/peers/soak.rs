@@ -9,7 +9,7 @@ const PERIODS: usize = 6;
 
 fn watch(lab: &Lab, store: &str) -> Running {
     lab.spawn(&format!(
-        "exec perfmap-gen watch --all --no-map --max-size 40M --store {store}/s --metrics-file {store}.prom"
+        "exec perfmap-gen watch --all --no-map --max-size 256M --store {store}/s --metrics-file {store}.prom"
     ))
 }
 
@@ -60,7 +60,7 @@ pub fn run(lab: &Lab) {
         Duration::from_secs(60 * std::env::var("SOAK_MINUTES").unwrap().parse::<u64>().unwrap()) / PERIODS as u32;
     fastrand::seed(1);
     lab.sh("cc -O1 $F/reuse.c -o reuse; cc -O1 -static $F/split.c -o job
-        for disk in steady killed; do mkdir $disk; mount -t tmpfs -o size=256m,mode=700 none $disk; done");
+        for disk in steady killed; do mkdir $disk; mount -t tmpfs -o size=512m,mode=700 none $disk; done");
     let churn = [
         lab.spawn("while true; do { cat job; echo $RANDOM; } > new; chmod +x new; ./new 30; rm new; sleep 0.3; done > /dev/null"),
         lab.spawn(&format!("while true; do {BOXED} $PWD/reuse map+fork 300; sleep 2; done > /dev/null")),

@@ -6,12 +6,13 @@ use super::{
     perf_map, read_snapshot,
 };
 use crate::error::{Context, Result};
-use crate::id::{BuildId, Digest, Stamp};
+use crate::id::{BuildId, Digest, ProcessId, Stamp};
 use crate::log;
 use crate::sys::atomic::TEMP_PREFIX;
 use crate::sys::clock::{self, SECOND};
 use rustc_hash::{FxHashMap, FxHashSet};
 use serde::Serialize;
+use std::cmp::Reverse;
 use std::fs::{self, File};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -31,6 +32,9 @@ pub(crate) struct Pruned {
     pub removed: Vec<PathBuf>,
     pub freed_bytes: u64,
     pub store_bytes: u64,
+    /// The running processes that there was no room for.
+    #[serde(skip)]
+    pub crowded_out: Vec<ProcessId>,
 }
 
 struct Item {
@@ -53,6 +57,18 @@ fn item(path: PathBuf) -> Option<Item> {
 /// A process's JIT logs, which count as one file.
 fn is_jit_folder(path: &Path) -> bool {
     path.to_str().is_some_and(|path| path.ends_with(jit::SUFFIX)) && !path.is_symlink() && path.is_dir()
+}
+
+/// Takes the logs that have ended out of a running process's folder, so that they age. Cron adds one for a JVM at each run.
+fn ended_logs(folder: &mut Item) -> Vec<Item> {
+    let mut ended = Vec::new();
+    for files in jit::superseded(&folder.path) {
+        let files: Vec<_> = files.into_iter().filter_map(item).collect();
+        let age = files.iter().map(|file| file.age).min().unwrap_or_default();
+        ended.extend(files.into_iter().map(|file| Item { age, ..file }));
+    }
+    folder.size = folder.size.saturating_sub(ended.iter().map(|file| file.size).sum());
+    ended
 }
 
 fn hashed(folder: &Path) -> impl Iterator<Item = (Digest, Item)> + use<> {
@@ -140,12 +156,15 @@ impl Pruner {
         for folder in &boots {
             for (name, path) in entries(folder) {
                 let owner = parse_snapshot_name(&name.replace(jit::SUFFIX, ".json"));
-                let (Some((id, _)), Some(item)) = (owner, item(path)) else { continue };
+                let (Some((id, _)), Some(mut item)) = (owner, item(path)) else { continue };
                 let alive =
                     *folder == store.boot_folder() && store.proc.process(id.pid).is_ok_and(|process| process.id == id);
+                if alive && is_jit_folder(&item.path) {
+                    snapshots.extend(ended_logs(&mut item).into_iter().map(|file| (None, file, Vec::new())));
+                }
                 let (uses, is_known) = objects_of(&item.path);
                 uses.iter().for_each(|digest| *users.entry(*digest).or_default() += 1);
-                if is_known { snapshots.push((alive, item, uses)) } else { unknown.push(item) }
+                if is_known { snapshots.push((alive.then_some(id), item, uses)) } else { unknown.push(item) }
             }
         }
         let mut tables: Vec<_> = hashed(&store.root.join(TABLES)).map(|(_, item)| item).collect();
@@ -168,21 +187,26 @@ impl Pruner {
             gone.insert(*digest);
             size -= self.remove(object);
         }
-        // Tables can be made again, so they go before any snapshot; running processes go last.
-        tables.sort_by_key(|table| std::cmp::Reverse(table.age));
+        // Tables can be made again, so they go before any snapshot.
+        tables.sort_by_key(|table| Reverse(table.age));
         for table in &tables {
             if table.age >= max_age || size > max_size {
                 size -= self.remove(table);
             }
         }
-        snapshots.sort_by_key(|(alive, item, _)| (*alive, std::cmp::Reverse(item.age)));
+        // Running processes go last, and then the largest, so that one cannot push out all the others.
+        let bytes = |uses: &[Digest]| uses.iter().filter_map(|digest| Some(objects.get(digest)?.size)).sum::<u64>();
+        snapshots.sort_by_cached_key(|(running, item, uses)| {
+            (running.map(|_| Reverse(item.size + bytes(uses))), Reverse(item.age))
+        });
         let mut inhabited: FxHashSet<_> = unknown.iter().filter_map(|item| item.path.parent()).collect();
-        for (alive, snapshot, uses) in &snapshots {
-            if size <= max_size && (*alive || snapshot.age < max_age) {
+        for (running, snapshot, uses) in &snapshots {
+            if size <= max_size && (running.is_some() || snapshot.age < max_age) {
                 inhabited.extend(snapshot.path.parent());
                 continue;
             }
             size -= self.remove(snapshot);
+            self.pruned.crowded_out.extend(running);
             for digest in uses {
                 let left = users.entry(*digest).and_modify(|count| *count -= 1).or_default();
                 if let Some(object) = objects.get(digest).filter(|_| *left == 0) {

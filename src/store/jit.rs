@@ -73,23 +73,37 @@ pub(crate) fn read_notes(text: &[u8], facts: &mut Facts) -> Vec<Arrival> {
     arrivals
 }
 
+/// The copy of a log, and each watcher's notes on it.
+type Files = (Option<PathBuf>, Vec<PathBuf>);
+
+/// The logs in a process's folder, by name and number.
+fn logs_in(folder: &Path) -> BTreeMap<(String, u32), Files> {
+    let mut logs = BTreeMap::<_, Files>::new();
+    for (name, path) in entries(folder) {
+        let of_notes = name.strip_suffix(NOTES).and_then(parse_name_of_notes);
+        let Some((log, number)) = of_notes.or(parse_name(&name)) else { continue };
+        let (copy, notes) = logs.entry((log.into(), number)).or_default();
+        if of_notes.is_some() { notes.push(path) } else { *copy = Some(path) }
+    }
+    logs
+}
+
+/// The files of each log that a later one of its name has followed. The copy is first, so that it never lacks its notes.
+pub(super) fn superseded(folder: &Path) -> Vec<Vec<PathBuf>> {
+    let logs: Vec<_> = logs_in(folder).into_iter().collect();
+    let earlier = logs.windows(2).filter(|pair| pair[0].0.0 == pair[1].0.0).map(|pair| &pair[0].1);
+    earlier.map(|(copy, notes)| copy.iter().chain(notes).cloned().collect()).collect()
+}
+
 impl Store {
     pub fn jit_logs(&self, boot: &str, process: ProcessId) -> Vec<Log> {
-        let mut logs = BTreeMap::<(String, u32), (Option<PathBuf>, Facts, Vec<_>)>::new();
-        for (name, path) in entries(&folder(&self.root.join(BOOTS).join(boot), process)) {
-            let of_notes = name.strip_suffix(NOTES).and_then(parse_name_of_notes);
-            let Some((log, number)) = of_notes.or(parse_name(&name)) else { continue };
-            let (copy, facts, series) = logs.entry((log.into(), number)).or_default();
-            match of_notes {
-                Some(_) => series.push(read_notes(&fs::read(path).unwrap_or_default(), facts)),
-                None => *copy = Some(path),
-            }
-        }
-        // The notes were read first, so the bytes that they speak of are there.
-        let open = |((name, _), (copy, facts, series)): ((String, u32), (Option<PathBuf>, _, _))| {
+        let open = |((name, _), (copy, notes)): (_, Files)| {
+            // The notes are read first, so that the bytes that they speak of are there.
+            let mut facts = Facts::default();
+            let series = notes.iter().map(|path| read_notes(&fs::read(path).unwrap_or_default(), &mut facts)).collect();
             Some(Log { name, bytes: Blob::from_file(File::open(copy?).ok()?).ok()?, series, facts })
         };
-        logs.into_iter().filter_map(open).collect()
+        logs_in(&folder(&self.root.join(BOOTS).join(boot), process)).into_iter().filter_map(open).collect()
     }
 }
 

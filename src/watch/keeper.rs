@@ -12,6 +12,7 @@ use crate::placement::distinct;
 use crate::process::modules::Listing;
 use crate::reason::Reason;
 use crate::stock_perf::map::{MapContent, MapState};
+use crate::store::Store;
 use crate::store::gc::Policy;
 use crate::store::perf_map::{self, Access};
 use crate::sys::atomic::{Draft, cannot_write};
@@ -33,6 +34,15 @@ pub(super) enum Save {
     },
     /// It mapped no file in this time.
     Quiet(Box<Identity>, Range<i64>),
+}
+
+impl Save {
+    fn process(&self) -> ProcessId {
+        match self {
+            Self::Look { seen, .. } => seen.identity.id,
+            Self::Quiet(process, _) => process.id,
+        }
+    }
 }
 
 pub(super) enum Job {
@@ -64,24 +74,28 @@ pub(super) struct Keeper<'a> {
     upkeep: Upkeep,
     counters: &'a Counters,
     pruning: Option<Pruning>,
-    has_kallsyms: bool,
     /// What could not be written yet, in order for each process, and when to try again.
     unsaved: IndexMap<ProcessId, VecDeque<Save>>,
+    /// The same for the modules, of which only the latest listing waits.
+    modules: Option<(Listing, Option<Listing>)>,
     next_try: Instant,
     metrics: String,
 }
 
 impl<'a> Keeper<'a> {
     pub fn new(env: &'a Env, upkeep: Upkeep, counters: &'a Counters) -> Self {
-        let (pruning, (unsaved, metrics)) = (upkeep.pruning.map(Pruning::new), Default::default());
-        Self { env, upkeep, counters, pruning, has_kallsyms: false, unsaved, next_try: Instant::now(), metrics }
+        let (pruning, (unsaved, modules, metrics)) = (upkeep.pruning.map(Pruning::new), Default::default());
+        Self { env, upkeep, counters, pruning, unsaved, modules, next_try: Instant::now(), metrics }
     }
 
     pub fn serve(mut self, jobs: &Receiver<Job>) {
         for job in jobs {
             match job {
                 Job::Save(save) => self.add(save),
-                Job::Modules(now, before) => _ = self.succeeded(self.keep_modules(&now, before.as_ref())),
+                Job::Modules(now, before) => {
+                    self.modules = Some((now, before.filter(|_| self.modules.is_none())));
+                    self.save_modules();
+                }
                 Job::Flush(done) => _ = done.send(()),
                 Job::Tick => self.tick(),
             }
@@ -95,10 +109,7 @@ impl<'a> Keeper<'a> {
     }
 
     fn add(&mut self, mut save: Save) {
-        let id = match &save {
-            Save::Look { seen, .. } => seen.identity.id,
-            Save::Quiet(process, _) => process.id,
-        };
+        let id = save.process();
         if self.unsaved.contains_key(&id) || !self.save(&mut save) {
             self.unsaved.entry(id).or_default().push_back(save);
             if self.unsaved.values().map(VecDeque::len).sum::<usize>() > 2 * queue_length() {
@@ -117,6 +128,11 @@ impl<'a> Keeper<'a> {
 
     /// Stops at the first failure, and lets another process go first the next time.
     fn try_again(&mut self) {
+        self.save_modules();
+        // At the start there may have been no room for them.
+        if self.pruning.is_some() {
+            self.succeeded(self.env.save_kallsyms());
+        }
         while let Some((id, mut saves)) = self.unsaved.shift_remove_index(0) {
             while saves.front_mut().is_some_and(|save| self.save(save)) {
                 saves.pop_front();
@@ -141,13 +157,18 @@ impl<'a> Keeper<'a> {
     fn save(&self, save: &mut Save) -> bool {
         self.succeeded(match save {
             Save::Look { seen, remapped, write_map } => self.keep(seen, *remapped, *write_map && !seen.exited),
+            Save::Quiet(process, _) if !self.has_room_for(process.id) => Ok(()),
             Save::Quiet(process, time) => observe::save_quiet(self.env, process, time.clone()).map(drop),
         })
     }
 
+    fn has_room_for(&self, process: ProcessId) -> bool {
+        self.pruning.as_ref().is_none_or(|pruning| pruning.has_room_for(process))
+    }
+
     fn keep(&self, seen: &Observation, remapped: bool, write_map: bool) -> Result<()> {
         let Identity { id, comm, .. } = &seen.identity;
-        let saved = observe::save(self.env, seen, remapped);
+        let saved = if self.has_room_for(*id) { observe::save(self.env, seen, remapped) } else { Ok(false) };
         if saved.as_ref().is_ok_and(|changed| *changed) {
             Counters::add(&self.counters.snapshots, 1);
             log::debug(format!("saved pid {} ({comm})", id.pid));
@@ -179,21 +200,17 @@ impl<'a> Keeper<'a> {
         saved.map(drop)
     }
 
-    fn keep_modules(&self, now: &Listing, before: Option<&Listing>) -> Result<()> {
-        let store = self.env.store()?;
-        store.writer()?.put_modules(now, before).context(|| store.failure())
+    fn save_modules(&mut self) {
+        let Some((now, before)) = &self.modules else { return };
+        let put = |store: &Store| store.writer()?.put_modules(now, before.as_ref()).context(|| store.failure());
+        if self.succeeded(self.env.store().and_then(put)) {
+            self.modules = None;
+        }
     }
 
     fn prune(&mut self) -> Result<()> {
         let Some(pruning) = &mut self.pruning else { return Ok(()) };
-        pruning.step(self.env.store()?)?;
-        Counters::set(&self.counters.store_bytes, pruning.size);
-        // At first there may have been no room for them.
-        if !self.has_kallsyms {
-            self.env.save_kallsyms()?;
-            self.has_kallsyms = true;
-        }
-        Ok(())
+        pruning.step(self.env.store()?).map(|()| Counters::set(&self.counters.store_bytes, pruning.size))
     }
 
     fn write_metrics(&mut self) -> Result<()> {

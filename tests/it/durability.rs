@@ -25,6 +25,24 @@ fn a_save_that_failed_on_a_full_disk_is_made_later() {
 }
 
 #[test]
+fn a_process_that_does_not_fit_is_named_once_and_pushes_out_no_other() {
+    let lab = lab!("perf");
+    let app = deleted(&lab, "");
+    lab.record(app.pid, "");
+    lab.names("perf.data").assert_unnamed();
+    lab.sh("cc -DMAJOR=large $F/split.c -o large; head -c 40M /dev/urandom >> large");
+    let large = lab.start("./large");
+    let watch = "exec perfmap-gen watch --store s --no-map --interval 50ms --max-size 30M";
+    let mut watch = lab.spawn(&format!("rm large; {watch} --pid {},{}", app.pid, large.pid));
+    watch.wait_for(&format!("no room for pid {}, which is running; raise --max-size", large.pid), 1);
+    lab.sh("sleep 1.5");
+    assert_eq!((watch.stop("TERM"), watch.log().matches("no room").count()), (0, 1), "{}", watch.log());
+    assert_eq!(lab.sh("find s -size +30M").stdout, "");
+    drop(app);
+    lab.injected("--store s").assert_split();
+}
+
+#[test]
 fn a_snapshot_that_cannot_be_read_keeps_its_binaries() {
     let lab = lab!("perf");
     let app = deleted(&lab, "");

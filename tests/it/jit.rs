@@ -193,6 +193,15 @@ fn the_store_grows_with_a_map_and_is_pruned() {
     let size = |files: &str| lab.sh(&format!("cat {files} | wc -c")).stdout.trim().parse::<u64>().unwrap();
     let (map, stored) = (size(&format!("/proc/{pid}/root/tmp/perf-*.map")), size("store/boots/*/*.jit/*"));
     assert!(stored > map / 2 && stored <= 2 * map, "{stored} bytes for {map}");
+    lab.sh(&format!(
+        "echo '1000 10 anew' > /proc/{pid}/root/tmp/perf-*.map; perfmap-gen watch --once --no-map --store store --pid {pid}"
+    ));
+    let left = |age: &str| {
+        lab.sh(&format!(
+            "perfmap-gen gc -q --store store --max-age {age} > /dev/null; ls store/boots/*/*.jit | cut -d. -f3 | uniq"
+        ))
+    };
+    assert_eq!([left("1h").stdout, left("0").stdout], ["0\n1\n", "1\n"]);
     drop(jit);
     lab.sh("perfmap-gen gc --store store --max-age 0; ! ls store/boots/*/*.jit");
 }
