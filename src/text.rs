@@ -10,12 +10,17 @@ use std::sync::Arc;
 
 /// `bytes` as text on one line, with control characters and invalid UTF-8 written as `\xNN`.
 pub(crate) fn printable(bytes: &[u8]) -> Cow<'_, str> {
-    // No early exit, so that it vectorizes: this runs on every symbol name.
-    let plain = bytes.iter().fold(true, |plain, byte| plain & (b' '..=b'~').contains(byte));
     match std::str::from_utf8(bytes) {
-        Ok(text) if plain => Cow::Borrowed(text),
+        Ok(text) if is_plain(bytes, b' ') => Cow::Borrowed(text),
         _ => Cow::Owned(escape(bytes, false)),
     }
+}
+
+/// Whether it holds only printable ASCII and `separator`.
+#[inline]
+pub(crate) fn is_plain(bytes: &[u8], separator: u8) -> bool {
+    // No early exit, so that it vectorizes: this runs on every symbol name.
+    bytes.iter().fold(true, |plain, &byte| plain & ((b' '..=b'~').contains(&byte) | (byte == separator)))
 }
 
 fn escape(bytes: &[u8], backslashes: bool) -> String {
@@ -41,7 +46,8 @@ fn escape(bytes: &[u8], backslashes: bool) -> String {
 /// The lines of a file as people save it: trimmed, without a byte-order mark or blank lines.
 pub(crate) fn lines(bytes: &[u8]) -> impl Iterator<Item = &[u8]> {
     let bytes = bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(bytes);
-    let lines = bytes.split(|&byte| byte == b'\n' || byte == b'\r');
+    let (mut start, ends) = (0, memchr::memchr2_iter(b'\n', b'\r', bytes).chain([bytes.len()]));
+    let lines = ends.map(move |end| &bytes[std::mem::replace(&mut start, end + 1)..end]);
     lines.map(<[u8]>::trim_ascii).filter(|line| !line.is_empty())
 }
 

@@ -60,8 +60,17 @@ impl<'a> Symtab<'a> {
         by_class!(self.elf, address_of(self, name))
     }
 
-    /// The symbols that name code.
-    pub fn code(&self) -> Vec<Symbol<'_>> {
+    /// The string table, which its symbols' names are parts of.
+    pub fn names(&self) -> &[u8] {
+        &self.names
+    }
+
+    pub fn into_names(self) -> Vec<u8> {
+        self.names
+    }
+
+    /// The symbols that name code, in the lists that threads made.
+    pub fn code(&self) -> Vec<Vec<Symbol<'_>>> {
         by_class!(self.elf, code(self))
     }
 
@@ -107,7 +116,7 @@ fn defined<H: FileHeader<Endian = Endianness>>(table: &Symtab<'_>) -> Vec<Span<E
     symbols.map(span).collect()
 }
 
-fn code<'a, H: FileHeader<Endian = Endianness>>(table: &'a Symtab<'_>) -> Vec<Symbol<'a>> {
+fn code<'a, H: FileHeader<Endian = Endianness>>(table: &'a Symtab<'_>) -> Vec<Vec<Symbol<'a>>> {
     let (file, endian) = (table.elf, table.elf.endian);
     let text: Vec<Span<ElfAddr>> = file.code().map(|segment| segment.in_memory()).collect();
     let convert = |index: usize, symbol: &H::Sym, scanned: &mut usize| {
@@ -159,7 +168,7 @@ fn code<'a, H: FileHeader<Endian = Endianness>>(table: &'a Symtab<'_>) -> Vec<Sy
         }
         found
     });
-    symbols.collect::<Vec<_>>().concat()
+    symbols.collect()
 }
 
 /// Splits `memcpy@@GLIBC_2.14`. Go's import paths and `name@plt` hold an `@` of their own.

@@ -27,11 +27,11 @@ impl<'a> Kallsyms<'a> {
     pub fn parse(text: &'a [u8]) -> Self {
         let mut symbols: Vec<_> = lines(text).filter_map(parse_line).collect();
         let underscores = |name: &[u8]| name.iter().take_while(|&&byte| byte == b'_').count();
-        symbols.sort_by(|a, b| {
-            let preference =
-                |line: &Line<'a>| (line.kind != b'T', line.kind != b't', underscores(line.name), line.name);
-            a.addr.cmp(&b.addr).then_with(|| preference(a).cmp(&preference(b)))
-        });
+        // The list is nearly in order, which a sort by address alone finds out in one pass.
+        symbols.sort_by_key(|line| line.addr);
+        for aliases in symbols.chunk_by_mut(|a, b| a.addr == b.addr) {
+            aliases.sort_by_key(|line| (line.kind != b'T', line.kind != b't', underscores(line.name), line.name));
+        }
         Self(symbols)
     }
 

@@ -1,7 +1,6 @@
 //! Builds one table from all the sources. Each source names only what those before it left unnamed.
 
 use super::source::{DebugFiles, Function, Inputs, Source};
-use super::table::PART;
 use super::{SymbolTable, dwarf, eh_frame, go, plt};
 use crate::addr::{Address, ElfAddr, Span, containing, overlapping};
 use crate::elf::Elf;
@@ -16,7 +15,10 @@ const SOURCES: [for<'a> fn(&Inputs<'a>) -> Vec<Function<'static>>; 5] =
 
 /// Calls `then` with the symbols of all the ELF symbol tables, best alias first at each address.
 pub(super) fn with_symbols<T>(elf: &Elf, debug: &DebugFiles, then: impl FnOnce(&[(Symbol<'_>, Source)]) -> T) -> T {
-    let mini = elf.mini_debug_info();
+    then(&sorted(&symtabs(elf, debug, &elf.mini_debug_info())))
+}
+
+fn symtabs<'a>(elf: &'a Elf, debug: &'a DebugFiles, mini: &'a Option<Elf>) -> Vec<(Symtab<'a>, Source)> {
     let separate = debug.files.iter().map(|file| (file, SHT_SYMTAB, Source::DebugFile));
     let tables = [(elf, SHT_SYMTAB, Source::Symtab)].into_iter().chain(separate);
     let tables = tables.chain([(elf, SHT_DYNSYM, Source::Dynsym)]);
@@ -27,14 +29,19 @@ pub(super) fn with_symbols<T>(elf: &Elf, debug: &DebugFiles, then: impl FnOnce(&
             .inspect_err(|error| crate::log::warn(format!("cannot read a symbol table ({}): {error}", elf.identity())));
         Some((table.ok()?, source))
     };
-    let tables: Vec<_> = tables.filter_map(read).collect();
-    let mut symbols = Vec::new();
-    for (table, source) in &tables {
-        symbols.extend(table.code().into_iter().map(|symbol| (symbol, *source)));
+    tables.filter_map(read).collect()
+}
+
+fn sorted<'a>(tables: &'a [(Symtab<'_>, Source)]) -> Vec<(Symbol<'a>, Source)> {
+    let lists: Vec<_> =
+        tables.iter().flat_map(|(table, source)| table.code().into_iter().map(|list| (list, *source))).collect();
+    let mut symbols = Vec::with_capacity(lists.iter().map(|(list, _)| list.len()).sum());
+    for (list, source) in lists {
+        symbols.extend(list.into_iter().map(|symbol| (symbol, source)));
     }
     symbols.par_sort_unstable_by_key(|(symbol, _)| symbol.addr);
     symbols.par_chunk_by_mut(|a, b| a.0.addr == b.0.addr).for_each(|aliases| aliases.sort_unstable_by_key(preference));
-    then(&symbols)
+    symbols
 }
 
 /// Among aliases, the name that a programmer would call comes first. The order is total, so that
@@ -46,33 +53,33 @@ fn preference<'a>((symbol, source): &(Symbol<'a>, Source)) -> impl Ord + use<'a>
 }
 
 pub(super) fn build(elf: &Elf, debug: &DebugFiles) -> SymbolTable {
-    with_symbols(elf, debug, |symbols| {
-        let (mut named, frames) = rayon::join(|| flatten(sized_symbols(symbols)), || eh_frame::bounds(elf));
-        for source in SOURCES {
-            let found = source(&Inputs { elf, debug, symbols, frames: &frames, named: &named });
-            fill(&mut named, flatten(found));
-        }
-        let part = |functions: &[Function<'_>]| {
-            SymbolTable::new(functions.iter().map(|function| (function.span, &function.name, function.source)))
-        };
-        SymbolTable::join(named[..named.len().min(crate::limits::SYMBOLS)].par_chunks(PART).map(part).collect())
-    })
+    let mini = elf.mini_debug_info();
+    let tables = symtabs(elf, debug, &mini);
+    let (symbols, frames) = rayon::join(|| sorted(&tables), || eh_frame::bounds(elf));
+    let mut named = flatten(sized_symbols(&symbols));
+    for source in SOURCES {
+        let found = source(&Inputs { elf, debug, symbols: &symbols, frames: &frames, named: &named });
+        fill(&mut named, flatten(found));
+    }
+    drop(symbols);
+    let table = SymbolTable::pointing_into(tables.iter().map(|(table, _)| table.names()), named);
+    table.holding(tables.into_iter().map(|(table, _)| table.into_names()))
 }
 
 fn sized_symbols<'a>(symbols: &[(Symbol<'a>, Source)]) -> Vec<Function<'a>> {
-    let aliases = symbols.chunk_by(|a, b| a.0.addr == b.0.addr);
-    let functions = aliases.filter_map(|aliases| {
-        let (best, source) = aliases.first()?;
-        let size = aliases.iter().map(|(symbol, _)| symbol.size).max().filter(|&size| size > 0)?;
+    let mut functions = Vec::with_capacity(symbols.len());
+    for aliases in symbols.chunk_by(|a, b| a.0.addr == b.0.addr) {
+        let (best, source) = aliases[0];
+        let Some(size @ 1..) = aliases.iter().map(|(symbol, _)| symbol.size).max() else { continue };
         let whole = Span::sized(best.addr, size);
         let span = Span { end: best.section_end.map_or(whole.end, |end| end.min(whole.end)), ..whole };
         // A shorter symbol at the same address is a function nested in the longer one.
         let outer = aliases.iter().find(|(symbol, _)| symbol.size == size).filter(|_| (1..size).contains(&best.size));
         let first = if outer.is_some() { Span::sized(best.addr, best.size) } else { span };
-        let outer = outer.map(|(symbol, source)| Function { span, name: symbol.name.into(), source: *source });
-        Some([Some(Function { span: first, name: best.name.into(), source: *source }), outer])
-    });
-    functions.flatten().flatten().collect()
+        functions.push(Function { span: first, name: best.name.into(), source });
+        functions.extend(outer.map(|(symbol, source)| Function { span, name: symbol.name.into(), source: *source }));
+    }
+    functions
 }
 
 /// A symbol with no size ends with its unwind entry, or else where anything else starts.

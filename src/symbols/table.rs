@@ -1,10 +1,11 @@
 //! A sorted list of functions that never overlap.
 
 use super::Source;
+use super::source::Function;
 use crate::addr::{ElfAddr, Span, containing, overlapping};
 use crate::demangle::{Demangle, Demangler};
 use crate::limits;
-use crate::text::{Name, printable};
+use crate::text::{Name, is_plain, printable};
 use rayon::prelude::*;
 use std::borrow::Cow;
 use std::io::{self, Write};
@@ -28,12 +29,12 @@ impl Entry {
 #[derive(Default)]
 pub(crate) struct SymbolTable {
     entries: Vec<Entry>,
-    /// Every name, already printable, in the parts that threads made. Joining those would cost a copy.
+    /// Every name, already printable, in a binary's string tables or in the parts that threads made.
     names: Vec<String>,
 }
 
 /// The functions that one thread takes on at a time.
-pub(super) const PART: usize = 4096;
+const PART: usize = 4096;
 
 const ENCODED_ENTRY: usize = 21;
 
@@ -46,6 +47,37 @@ impl SymbolTable {
         Self::with_names(functions.into_iter().take(limits::SYMBOLS), 0, |name: N, names| {
             names.push_str(&printable(&name.as_ref()[..name.as_ref().len().min(limits::NAME)]));
         })
+    }
+
+    /// The same, but a name that is part of one of these string tables stays there, since most are never looked at.
+    /// The result lacks those names until [`Self::holding`] gives it the tables.
+    pub(super) fn pointing_into<'a>(tables: impl Iterator<Item = &'a [u8]>, mut functions: Vec<Function<'_>>) -> Self {
+        let usable = tables.zip(1..u16::MAX).filter(|(table, _)| table.len() < limits::NAMES && is_plain(table, 0));
+        let usable: Vec<_> = usable.map(|(table, part)| (table.as_ptr_range(), part)).collect();
+        let place = |name: &[u8]| {
+            let (table, part) = usable.iter().find(|(table, _)| !name.is_empty() && table.contains(&name.as_ptr()))?;
+            Some((*part, (name.as_ptr().addr() - table.start.addr()) as u32, name.len() as u32))
+        };
+        functions.truncate(limits::SYMBOLS);
+        let others = functions.iter().filter(|function| place(&function.name).is_none());
+        let Self { entries: others, names } =
+            Self::new(others.map(|function| (function.span, &function.name, function.source)));
+        let mut others = others.into_iter();
+        let entries = functions.iter().filter_map(|&Function { span, ref name, source }| match place(name) {
+            Some((part, name_at, name_len)) => Some(Entry { span, source, part, name_at, name_len }),
+            None => others.next(),
+        });
+        let mut table = Self { entries: Vec::with_capacity(functions.len()), names };
+        table.entries.extend(entries);
+        table
+    }
+
+    pub(super) fn holding(mut self, tables: impl Iterator<Item = Vec<u8>>) -> Self {
+        for table in tables {
+            let is_needed = self.entries.iter().any(|entry| usize::from(entry.part) == self.names.len());
+            self.names.push(is_needed.then(|| String::from_utf8(table).ok()).flatten().unwrap_or_default());
+        }
+        self
     }
 
     /// `room` is a guess at the bytes that `write` will append in all.
@@ -71,7 +103,7 @@ impl SymbolTable {
     }
 
     /// One table from new ones that follow each other in address order.
-    pub(super) fn join(parts: Vec<Self>) -> Self {
+    fn join(parts: Vec<Self>) -> Self {
         let entries = Vec::with_capacity(parts.iter().map(|part| part.entries.len()).sum());
         let (mut whole, mut size) = (Self { entries, names: Vec::new() }, 0);
         for Self { entries, mut names } in parts {
@@ -133,18 +165,21 @@ impl SymbolTable {
 
     /// A count, then each entry's bounds, name length and source, then the names, then a checksum.
     pub fn encode(&self, out: &mut impl Write) -> io::Result<()> {
-        let mut head = Vec::with_capacity(8 + self.entries.len() * ENCODED_ENTRY);
-        head.extend((self.entries.len() as u64).to_le_bytes());
+        let (mut bytes, mut sum) = ((self.entries.len() as u64).to_le_bytes().to_vec(), crc32fast::Hasher::new());
+        let mut write = |bytes: &mut Vec<u8>| {
+            sum.update(bytes);
+            out.write_all(bytes).map(|()| bytes.clear())
+        };
         for entry in &self.entries {
-            head.extend(entry.span.start.0.to_le_bytes());
-            head.extend(entry.span.end.0.to_le_bytes());
-            head.extend(entry.name_len.to_le_bytes());
-            head.push(entry.source as u8);
+            bytes.extend(entry.span.start.0.to_le_bytes());
+            bytes.extend(entry.span.end.0.to_le_bytes());
+            bytes.extend(entry.name_len.to_le_bytes());
+            bytes.push(entry.source as u8);
         }
-        let mut sum = crc32fast::Hasher::new();
-        for part in [&head[..]].into_iter().chain(self.names.iter().map(String::as_bytes)) {
-            sum.update(part);
-            out.write_all(part)?;
+        write(&mut bytes)?;
+        for entries in self.entries.chunks(PART) {
+            entries.iter().for_each(|entry| bytes.extend(self.name(entry).as_bytes()));
+            write(&mut bytes)?;
         }
         out.write_all(&sum.finalize().to_le_bytes())
     }
@@ -182,7 +217,8 @@ pub(crate) fn demangled(name: &str, style: Demangle) -> String {
 pub(crate) fn write_shown(demangler: &mut Demangler, name: &str, style: Demangle, out: &mut String) {
     let at = out.len();
     demangler.write(name, style, out);
-    if let Cow::Owned(escaped) = printable(&out.as_bytes()[at..]) {
+    if !is_plain(&out.as_bytes()[at..], b' ') {
+        let escaped = printable(&out.as_bytes()[at..]).into_owned();
         out.replace_range(at.., &escaped);
     }
 }
