@@ -212,23 +212,6 @@ impl Blob {
         Cursor(self, 0)
     }
 
-    /// Copies the content, inside the kernel where that is possible and worth a system call.
-    pub fn send(&self, out: &mut io::BufWriter<&mut File>) -> io::Result<()> {
-        let mut at = self.base;
-        if let Some(file) = self.file().filter(|_| self.len > 64 << 10) {
-            out.flush()?;
-            loop {
-                let left = (self.base + self.len - at).min(1 << 30) as usize;
-                if !rustix::fs::copy_file_range(&*file, Some(&mut at), out.get_ref(), None, left)
-                    .is_ok_and(|len| len > 0)
-                {
-                    break;
-                }
-            }
-        }
-        self.slice(at - self.base, u64::MAX).for_each_chunk(|chunk| out.write_all(chunk))
-    }
-
     /// Copies the content, and returns the hash of exactly what was written.
     pub fn copy_to(&self, out: &mut impl Write) -> io::Result<Digest> {
         let mut hasher = blake3::Hasher::new();

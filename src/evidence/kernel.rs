@@ -167,6 +167,11 @@ impl<'a> Kernel<'a> {
         symbols.as_ref().map_err(|&reason| reason)
     }
 
+    /// Reads the symbols now, and not when the first is needed.
+    pub fn load(&self) {
+        _ = self.symbols();
+    }
+
     /// The functions of a module, by their distance from its start.
     pub fn module(&self, id: MapId) -> std::result::Result<Arc<SymbolTable>, Reason> {
         let record = &self.replay.timeline().map(id).record;

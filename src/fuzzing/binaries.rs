@@ -48,7 +48,7 @@ fn check_symbol_file(elf: &Elf, table: &SymbolTable) {
         let symbols = Symtab::read(&again, again.section_of_kind(SHT_SYMTAB).unwrap()).unwrap();
         let in_code = |span: &Span<ElfAddr>| elf.code().any(|code| code.in_memory().contains(span.start));
         let expected = table.entries().iter().map(|entry| entry.span).filter(in_code);
-        assert!(symbols.code().iter().map(|symbol| Span::sized(symbol.addr, symbol.size)).eq(expected));
+        assert!(symbols.code().iter().flatten().map(|symbol| Span::sized(symbol.addr, symbol.size)).eq(expected));
     }
 }
 

@@ -155,7 +155,7 @@ pub(crate) fn recording(settings: &Settings, input: &Path, json: bool) -> Result
     let (source, session) = Opened::open(settings, input)?;
     let replay = evidence::replay(&source.env, session);
     let usage = Usage::of(&source.recording, &replay.session, &mut replay.cursor())?;
-    usage.by_mapping().keys().for_each(|&id| _ = replay.verdicts(id));
+    usage.hits.keys().for_each(|&id| _ = replay.verdicts(id));
     let mut rows = Rows::of_recording(&replay, &usage, crate::stock_perf::taken(&source.env, &replay));
     evidence::check_named_files(&source.env, &replay)?;
     rows.measure(&source.env);

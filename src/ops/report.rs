@@ -171,7 +171,5 @@ pub(crate) fn run(settings: &Settings, mut request: Request) -> Result<Outcome> 
         }
         tell(&new, event);
     }
-    // Freeing each stack takes a tenth of the time, and the program is about to end.
-    std::mem::forget(new);
     Ok(Outcome::complete_if(complete))
 }

@@ -99,7 +99,7 @@ impl Rows {
     /// One for each binary that has samples.
     pub fn of_recording(replay: &Replay<'_>, usage: &Usage, taken: Taken) -> Self {
         let mut rows = Self { taken, ..Self::default() };
-        for (id, hits) in usage.by_mapping() {
+        for (&id, hits) in &usage.hits {
             let (name, sees) =
                 (&replay.timeline().map(id).record.name, unaided::visibility(replay, id) == PerfVisibility::Sees);
             for verdict in &replay.verdicts(id).0 {

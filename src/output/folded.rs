@@ -1,7 +1,7 @@
 //! Folded stacks: `comm;outermost;…;innermost COUNT`.
 
 use super::View;
-use crate::profile::{Cut, Profile, Stack};
+use crate::profile::{Cut, Profile};
 use rayon::prelude::*;
 use std::io::{self, Write};
 
@@ -30,21 +30,23 @@ pub(super) fn for_each(
     sorted.sort_unstable();
     sorted.dedup();
     let ranks: Vec<_> = names.iter().map(|name| sorted.partition_point(|other| *other < name) as u32).collect();
-    let stacks: Vec<_> = profile.stacks(event).collect();
-    let ranked = |stack: &Stack<'_>| {
-        let frames = stack.frames.iter().rev().map(|&id| ranks[id as usize]);
-        let (comm, cut) = (ranks[profile.locations.len() + stack.context_id], stack.cut.and(ranks.last().copied()));
-        let path: Vec<_> = [comm].into_iter().chain(cut).chain(frames).collect();
-        // The start of the path decides most comparisons, without a trip to memory.
-        (std::array::from_fn::<_, 4, _>(|depth| path.get(depth).copied().unwrap_or(0)), path, stack.weight.samples)
-    };
-    let mut lines: Vec<_> = stacks.par_iter().map(ranked).collect();
-    lines.par_sort_unstable();
+    let size = profile.stacks(event).map(|stack| stack.frames.len() + 2).sum();
+    let (mut paths, mut ends) = (Vec::with_capacity(size), Vec::new());
+    for stack in profile.stacks(event) {
+        paths.push(ranks[profile.locations.len() + stack.context_id]);
+        paths.extend(stack.cut.and(ranks.last()));
+        paths.extend(stack.frames.iter().rev().map(|&id| ranks[id as usize]));
+        ends.push((paths.len(), stack.weight.samples));
+    }
+    let mut start = 0;
+    let line = |(end, samples)| (&paths[std::mem::replace(&mut start, end)..end], samples);
+    let mut lines: Vec<_> = ends.into_iter().map(line).collect();
+    lines.par_sort_unstable_by_key(|(path, _)| *path);
     let mut path = Vec::new();
-    for alike in lines.chunk_by(|a, b| a.0 == b.0 && a.1 == b.1) {
+    for alike in lines.chunk_by(|a, b| a.0 == b.0) {
         path.clear();
-        path.extend(alike[0].1.iter().map(|&rank| sorted[rank as usize].as_str()));
-        each(&path, alike.iter().map(|(.., samples)| samples).sum())?;
+        path.extend(alike[0].0.iter().map(|&rank| sorted[rank as usize].as_str()));
+        each(&path, alike.iter().map(|(_, samples)| samples).sum())?;
     }
     Ok(())
 }

@@ -65,6 +65,8 @@ pub(crate) struct Event {
     pub unnamed_tracepoint: Option<u64>,
     /// Whether each new thread gets a counter of its own.
     pub is_inherited: bool,
+    /// The bytes of a sample between its time and its period.
+    pub(super) gap: usize,
     defers_chains: bool,
     has_trailer: bool,
 }
@@ -94,6 +96,7 @@ impl Event {
             is_time: kind == 1 && config <= 1,
             unnamed_tracepoint: (kind == 2).then_some(config),
             is_inherited: flag(1),
+            gap: 8 * (word(24) & (ADDR | ID | STREAM_ID | CPU)).count_ones() as usize,
             defers_chains: flag(38),
             has_trailer: flag(18),
         }

@@ -1,6 +1,7 @@
 //! perf.data: reading it record by record, and writing it back with some records changed.
 
 pub(crate) mod attr;
+mod blocks;
 pub(crate) mod features;
 pub(crate) mod header;
 pub(crate) mod reader;

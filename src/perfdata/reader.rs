@@ -170,7 +170,7 @@ impl<R: Read> Reader<R> {
         self.payload > 0 || !self.buffer.pending().is_empty()
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn next(&mut self) -> io::Result<Option<Item<'_>>> {
         let position = self.position;
         let unpacked = if self.unpacker.decoder.is_some() { self.unpacker.next_size()? } else { None };

@@ -1,5 +1,6 @@
 //! Copies a file with some records replaced, and keeps every offset in it true.
 
+use super::blocks::Blocks;
 use super::header::{self, Header};
 use super::reader::{Form, Item, Reader};
 use super::{Fields, features, words};
@@ -7,7 +8,7 @@ use crate::addr::{Address, FileOffset, Span};
 use crate::blob::Blob;
 use crate::error::invalid;
 use std::collections::BTreeMap;
-use std::io::{self, BufWriter, Write};
+use std::io::{self, Write};
 
 /// A record's size, and the records that take its place, by its position. With a size of 0 they go before it.
 pub(crate) type Edits = BTreeMap<u64, (usize, Vec<u8>)>;
@@ -44,22 +45,21 @@ impl Part {
         }
     }
 
-    fn copy(&self, span: Span<FileOffset>, out: &mut BufWriter<&mut std::fs::File>) -> io::Result<()> {
-        self.file.slice(span.start.0, span.len()).send(out)
+    fn copy(&self, span: Span<FileOffset>, out: &mut Blocks<'_>) -> io::Result<()> {
+        out.copy(&self.file.slice(span.start.0, span.len()))
     }
 
     /// Writes front to back, so `out` may be a pipe. Edited records are written uncompressed.
     pub fn rewrite(&self, edits: &Edits, out: &mut std::fs::File) -> io::Result<()> {
-        let mut out = BufWriter::with_capacity(256 << 10, out);
-        let whole = Span::sized(FileOffset(0), self.file.len());
-        if edits.is_empty() && self.is_finished() {
-            self.copy(whole, &mut out)?;
-            return out.flush();
-        }
         let unpacked = self.unpacked_size.filter(|_| !edits.is_empty());
         let size = edits
             .values()
             .fold(unpacked.unwrap_or(self.data.len()), |size, (old, new)| size + new.len() as u64 - *old as u64);
+        let mut out = Blocks::new(out, self.data.start.0 + size);
+        if edits.is_empty() && self.is_finished() {
+            out.copy(&self.file)?;
+            return out.flush();
+        }
         let (patches, rest) = match &self.header {
             Some(header) => self.patches(header, size, edits, unpacked.is_some())?,
             None => (BTreeMap::new(), Span::default()),
@@ -68,7 +68,7 @@ impl Part {
         if size == 0 && !rest.is_empty() {
             return Err(invalid("its first record is damaged"));
         }
-        self.copy_patched(Span { start: whole.start, end: self.data.start }, &patches, &mut out)?;
+        self.copy_patched(Span { start: FileOffset(0), end: self.data.start }, &patches, &mut out)?;
         if unpacked.is_some() {
             let mut reader = self.reader(false);
             while let Some(item) = reader.next()? {
@@ -89,12 +89,7 @@ impl Part {
         out.flush()
     }
 
-    fn copy_patched(
-        &self,
-        span: Span<FileOffset>,
-        patches: &Patches,
-        out: &mut BufWriter<&mut std::fs::File>,
-    ) -> io::Result<()> {
+    fn copy_patched(&self, span: Span<FileOffset>, patches: &Patches, out: &mut Blocks<'_>) -> io::Result<()> {
         let mut at = span.start;
         for (&start, bytes) in
             patches.range(span.start..span.end.max(span.start)).filter(|(_, bytes)| !bytes.is_empty())

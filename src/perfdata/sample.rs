@@ -30,7 +30,8 @@ pub(crate) struct Sample<'a> {
 /// The stack-related fields, which take longer to reach.
 #[derive(Default)]
 pub(crate) struct Stack<'a> {
-    chain: Fields<'a>,
+    /// The call chain, with its markers.
+    pub entries: Fields<'a>,
     /// Stands for the user-space part of the chain, which comes in a record of its own.
     cookie: Option<u64>,
     /// The entries of a branch stack, if they are calls.
@@ -45,23 +46,23 @@ pub(crate) struct Stack<'a> {
 }
 
 impl<'a> Sample<'a> {
-    #[inline]
+    #[inline(always)]
     pub fn parse(record: Raw<'a>, events: &'a Events) -> Option<Self> {
         let (event, layout) = events.of(record)?;
         let mut rest = record.body().at(layout.size_of(IDENTIFIER));
-        let mut field = |skipped: u64, wanted: u64, absent: u64| {
-            rest = rest.at(layout.size_of(skipped));
+        let mut field = |skipped: usize, wanted: u64, absent: u64| {
+            rest = rest.at(skipped);
             if layout.has(wanted) { rest.u64() } else { Some(absent) }
         };
         let (ip, thread, time) = (field(0, IP, 0)?, field(0, TID, u64::MAX)?, field(0, TIME, u64::MAX)?);
-        let period = field(ADDR | ID | STREAM_ID | CPU, PERIOD, layout.period)?;
+        let period = field(layout.gap, PERIOD, layout.period)?;
         let (mode, pid, tid) = (Mode::of(record.misc()), thread as Pid, (thread >> 32) as Pid);
         Some(Self { event, mode, ip: ProcessAddr(ip), pid, tid, time, period, layout, rest })
     }
 
-    /// Every word after the fixed fields. The addresses of its callers are among them, however they were recorded.
-    pub fn words(&self) -> impl Iterator<Item = u64> + use<'a> {
-        self.rest.words()
+    /// All that follows the fixed fields. The addresses of its callers are among that, however they were recorded.
+    pub fn rest(&self) -> Fields<'a> {
+        self.rest
     }
 
     /// The bytes of the times, which stand once, and of each counter.
@@ -106,7 +107,7 @@ impl<'a> Sample<'a> {
             {
                 (chain, stack.cookie) = (before, Fields(end).at(8).u64());
             }
-            stack.chain = Fields(chain);
+            stack.entries = Fields(chain);
         }
         if layout.has(RAW) {
             let size = rest.u32()?;
@@ -149,7 +150,7 @@ pub(crate) fn chain(entries: Fields<'_>, mut mode: Mode) -> impl Iterator<Item =
 
 impl<'a> Stack<'a> {
     pub fn chain(&self, mode: Mode) -> impl Iterator<Item = (Mode, ProcessAddr)> + use<'a> {
-        chain(self.chain, mode)
+        chain(self.entries, mode)
     }
 
     pub fn cookie(&self) -> Option<u64> {

@@ -2,9 +2,10 @@
 
 use super::callers::{Callers, Frames};
 use super::counters::Counters;
+use super::returns::Returns;
 use super::times::Times;
 use super::{Context, EventTotal, FxIndexSet, Location, LocationId, Profile, Weight, stacks};
-use crate::addr::ProcessAddr;
+use crate::addr::{Address, ProcessAddr};
 use crate::error::{Error, Result};
 use crate::evidence::kernel::Kernel;
 use crate::id::Pid;
@@ -13,13 +14,13 @@ use crate::perfdata::Mode;
 use crate::perfdata::attr::{Event, field};
 use crate::perfdata::sample::Sample;
 use crate::reason::{Reason, Taken};
-use crate::recording::spots::{Spot, Tally};
+use crate::recording::spots::{Spot, Tally, Unsteady};
 use crate::recording::timeline::{ImageId, LATEST, MapId, Timeline};
-use crate::recording::{Cursor, Recording, Session};
+use crate::recording::{Cursor, Outline, Recording, Session};
 use crate::replay::Replay;
 use crate::symbols::{Binary, Frame};
 use crate::text::Name;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use std::hash::Hash;
 use std::ops::{Range, RangeInclusive};
 use std::sync::Arc;
@@ -33,6 +34,12 @@ pub(crate) struct Depth {
     pub threads: bool,
     pub demangle: crate::Demangle,
     pub taken: Taken,
+}
+
+impl Depth {
+    fn is_by_function(self) -> bool {
+        !self.inlined && self.lines == Lines::None
+    }
 }
 
 /// Which line a function gets for the code that was inlined into it, unless that has frames of its own.
@@ -74,19 +81,8 @@ struct Builder<'a> {
     /// Each function is demangled once.
     functions: FxHashMap<(*const Binary, Name, u64), LocationId>,
     threads: FxHashMap<Thread, (Range<u64>, u32)>,
-    /// Return addresses are few and come again and again, so most skip the lookups above.
-    callers: Vec<Caller>,
+    returns: Returns,
 }
-
-#[derive(Clone)]
-struct Caller {
-    addr: ProcessAddr,
-    space: ImageId,
-    location: LocationId,
-    during: Range<u64>,
-}
-
-const CALLER_BITS: u32 = 15;
 
 /// The first file that an address space has code from, and that is no library.
 fn program(timeline: &Timeline, image: ImageId) -> Option<String> {
@@ -186,7 +182,7 @@ impl Builder<'_> {
             unknown: None,
             is_nameless: !entry.is_named(),
         };
-        if !self.depth.inlined && self.depth.lines == Lines::None {
+        if self.depth.is_by_function() {
             let function = self.functions.entry((Arc::as_ptr(&placed.binary), placed.name.clone(), entry.span.start.0));
             return vec![
                 *function.or_insert_with(|| {
@@ -208,28 +204,35 @@ impl Builder<'_> {
     #[inline]
     fn push_caller(&mut self, mode: Mode, image: Option<ImageId>, addr: ProcessAddr, time: u64, stack: &mut Vec<u32>) {
         let Some(space) = Timeline::space(mode, image) else { return self.push(mode, image, addr, time, stack) };
-        let slot =
-            ((addr.0 ^ u64::from(space.0) << 48).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - CALLER_BITS)) as usize;
-        let known = &self.callers[slot];
-        if known.addr == addr && known.space == space && known.during.contains(&time) {
-            return stack.push(known.location);
+        if let Some(location) = self.returns.get(space, addr, time) {
+            return stack.push(location);
         }
         let start = stack.len();
         self.push(mode, image, addr, time, stack);
-        if let [location] = stack[start..] {
-            self.callers[slot] =
-                Caller { addr, space, location, during: self.cursor.hit(space, addr, time).during.clone() };
+        let hit = self.cursor.hit(space, addr, time);
+        if let (&[location], Some(_)) = (&stack[start..], hit.owner) {
+            self.returns.insert(space, addr, hit.during.clone(), location);
         }
+    }
+
+    /// Where the function at `addr` starts in its mapping, if all of it is one location. Functions are few enough
+    /// for the processor's caches, and sampled addresses are not.
+    fn first_alike(&self, map: MapId, addr: ProcessAddr) -> Option<ProcessAddr> {
+        let verdicts = self.depth.is_by_function().then(|| self.replay.verdicts(map))?;
+        let (placed, distance) = verdicts.at(addr).ok()?;
+        let within = placed.addr(distance)?.since(placed.entry(distance).ok()?.span.start);
+        Some(ProcessAddr(addr.0 - within.min(distance)))
     }
 
     /// Appends the locations at an address.
     fn push(&mut self, mode: Mode, image: Option<ImageId>, addr: ProcessAddr, time: u64, stack: &mut Vec<u32>) {
         let map = Timeline::space(mode, image).and_then(|space| self.cursor.map(space, addr, time));
-        // A broken frame pointer leads anywhere, and all such addresses are alike.
-        let key = map
-            .map_or((UNMAPPED[mode as usize], if mode == Mode::Kernel { addr } else { ProcessAddr(0) }), |map| {
-                (map, addr)
-            });
+        let key = match map {
+            Some(map) if mode == Mode::User => (map, self.first_alike(map, addr).unwrap_or(addr)),
+            Some(map) => (map, addr),
+            // A broken frame pointer leads anywhere, and all such addresses are alike.
+            None => (UNMAPPED[mode as usize], if mode == Mode::Kernel { addr } else { ProcessAddr(0) }),
+        };
         let (start, end) = match self.addresses.get(&key) {
             Some(&range) => range,
             None => {
@@ -280,6 +283,22 @@ fn sample_times(session: &Session) -> Option<RangeInclusive<u64>> {
     Some(timed.clone().map(|tally| tally.first).min()?..=timed.map(|tally| tally.last).max()?)
 }
 
+/// Reads the tables that the samples will need, side by side.
+fn load_symbols(replay: &Replay<'_>, kernel: &Kernel<'_>) {
+    let (outline, mut started) = (Outline::of(&replay.session), FxHashSet::default());
+    rayon::in_place_scope(|scope| {
+        for (&map, &addr) in &outline.mappings {
+            let binary = replay.verdicts(map).at(addr).map(|(placed, _)| placed.binary.clone());
+            if let Some(binary) = binary.ok().filter(|binary| started.insert(Arc::as_ptr(binary))) {
+                scope.spawn(move |_| _ = binary.table());
+            }
+        }
+        if outline.has_kernel {
+            kernel.load();
+        }
+    });
+}
+
 pub(crate) fn build(
     recording: &Recording,
     replay: &Replay<'_>,
@@ -297,7 +316,7 @@ pub(crate) fn build(
         _ => wanted.zip(times.as_ref()).map(|(wanted, all)| wanted.within(all)),
     };
     let has_callers = depth.callers && layouts.list.iter().any(Event::has_callers);
-    let (addresses, resolved, functions, threads, frames, programs) = Default::default();
+    let (addresses, resolved, functions, threads, frames, programs, returns) = Default::default();
     let (cursor, finder, locations, contexts) =
         (replay.cursor(), Callers::new(replay), FxIndexSet::default(), FxIndexSet::default());
     let depth = Depth { callers: has_callers, ..depth };
@@ -316,10 +335,7 @@ pub(crate) fn build(
         resolved,
         functions,
         threads,
-        callers: vec![
-            Caller { addr: ProcessAddr(0), space: Timeline::KERNEL, location: 0, during: 0..0 };
-            1 << CALLER_BITS
-        ],
+        returns,
     };
     let total = |event: &Event| EventTotal {
         name: event.name.clone(),
@@ -329,24 +345,31 @@ pub(crate) fn build(
     };
     let mut events: Vec<_> = session.facts.events.list.iter().map(total).collect();
     let needs_each = has_callers || ranges.is_some() || layouts.list.iter().any(|event| event.has(field::READ));
-    let (spots, mut counters) = (session.spots.exactly().filter(|_| !needs_each), Counters::default());
-    let spots = spots.filter(|spots| spots.clone().all(|(spot, tally)| builder.is_steady(spot, tally)));
+    load_symbols(replay, kernel);
     let (read, stacks) = stacks::add_up(|stacks| {
-        let Some(spots) = spots else {
-            return recording.for_each_sample(session, "resolving", |sample, _| {
-                counters.split(sample, layouts, |event, period| {
-                    if ranges.as_ref().is_none_or(|all| all.iter().any(|range| range.contains(&sample.time))) {
-                        events[event].weight += Weight { period, samples: 1 };
-                        stacks.add(Weight { period, samples: 1 }, |key| builder.describe(sample, event, key));
-                    }
-                });
-            });
+        let take = |spot: &Spot, tally: &Tally| {
+            let (is_steady, weight) =
+                (builder.is_steady(spot, tally), Weight { period: tally.period, samples: tally.samples });
+            if is_steady {
+                events[spot.event as usize].weight += weight;
+                stacks.add(weight, |key| _ = builder.locate(spot, tally.first, key));
+            }
+            is_steady
         };
-        for (spot, &Tally { samples, period, first, .. }) in spots {
-            events[spot.event as usize].weight += Weight { period, samples };
-            stacks.add(Weight { period, samples }, |key| _ = builder.locate(spot, first, key));
+        let unsteady = if needs_each { Unsteady::All } else { session.spots.take_steady(take) };
+        if unsteady.is_none() {
+            return Ok(());
         }
-        Ok(())
+        let mut counters = Counters::default();
+        recording.for_each_sample(session, "resolving", |sample, _| {
+            counters.split(sample, layouts, |event, period| {
+                let is_wanted = ranges.as_ref().is_none_or(|all| all.iter().any(|range| range.contains(&sample.time)));
+                if is_wanted && unsteady.has(sample) {
+                    events[event].weight += Weight { period, samples: 1 };
+                    stacks.add(Weight { period, samples: 1 }, |key| builder.describe(sample, event, key));
+                }
+            });
+        })
     });
     read?;
     events.iter_mut().for_each(|event| event.kept = event.weight);

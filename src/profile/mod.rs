@@ -5,6 +5,7 @@ pub(crate) mod callers;
 mod counters;
 mod cut;
 pub(crate) mod filter;
+mod returns;
 mod stacks;
 pub(crate) mod times;
 mod unwind;
@@ -152,7 +153,7 @@ impl Profile {
             context_id: key[0] as usize,
             cut: Cut::ALL.get(key[1] as usize).copied(),
             frames: &key[2..],
-            weight: *weight,
+            weight,
         })
     }
 
@@ -162,11 +163,10 @@ impl Profile {
 
     /// Keeps the stacks that `kept` says to, in the order of [`Self::all_stacks`].
     fn retain(&mut self, kept: Vec<bool>) {
-        let mut kept = kept.into_iter();
-        self.stacks.retain(|_| kept.next() == Some(true));
+        self.stacks.retain(&kept);
         self.events.iter_mut().for_each(|event| event.kept = Weight::default());
-        for (key, weight) in &self.stacks {
-            self.events[self.contexts[key[0] as usize].event].kept += *weight;
+        for (key, weight) in self.stacks.iter() {
+            self.events[self.contexts[key[0] as usize].event].kept += weight;
         }
     }
 

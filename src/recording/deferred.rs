@@ -23,6 +23,10 @@ impl Deferred {
         Some(())
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.records.is_empty()
+    }
+
     /// When a chain was taken, and its entries.
     pub fn get(&self, tid: Pid, cookie: u64) -> Option<(u64, &[u8])> {
         self.records.get(&(tid, cookie)).map(|&(time, index)| (time, &*self.chains[index]))

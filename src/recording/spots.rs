@@ -5,7 +5,9 @@ use crate::addr::{PAGE, ProcessAddr};
 use crate::id::Pid;
 use crate::perfdata::Mode;
 use crate::perfdata::sample::Sample;
-use rustc_hash::FxHashMap;
+use hashbrown::HashTable;
+use rustc_hash::{FxBuildHasher, FxHashSet};
+use std::hash::BuildHasher;
 use std::sync::mpsc::{SyncSender, sync_channel};
 use std::thread::JoinHandle;
 
@@ -26,6 +28,11 @@ impl Spot {
     pub fn of(sample: &Sample<'_>) -> Self {
         Self { addr: sample.ip, pid: sample.pid, tid: sample.tid, event: sample.event as u32, mode: sample.mode }
     }
+
+    fn page(self) -> Self {
+        let page = if self.mode == Mode::User { self.addr.0 / PAGE * PAGE } else { 0 };
+        Self { addr: ProcessAddr(page), tid: self.pid, event: 0, ..self }
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -39,30 +46,72 @@ pub(crate) struct Tally {
 
 type Batch = Vec<(Spot, Tally)>;
 
+fn hash(spot: &Spot) -> u64 {
+    FxBuildHasher.hash_one(spot)
+}
+
 #[derive(Default)]
 struct Table {
-    tallies: FxHashMap<Spot, Tally>,
+    /// In the order of their first samples.
+    tallies: Vec<(Spot, Tally)>,
+    index: HashTable<u32>,
     coarse: bool,
 }
 
 impl Table {
     fn add(mut self, batch: Batch) -> Self {
-        let too_many = !self.coarse && self.tallies.len() > MOST_EXACT;
-        let earlier = if too_many { std::mem::take(&mut self.tallies) } else { FxHashMap::default() };
-        self.coarse |= too_many;
-        for (mut spot, more) in earlier.into_iter().chain(batch) {
-            if self.coarse {
-                let page = if spot.mode == Mode::User { spot.addr.0 / PAGE * PAGE } else { 0 };
-                spot = Spot { addr: ProcessAddr(page), tid: spot.pid, event: 0, ..spot };
-            }
-            let Some(sum) = self.tallies.get_mut(&spot) else {
-                self.tallies.insert(spot, more);
-                continue;
-            };
-            (sum.samples, sum.period) = (sum.samples + more.samples, sum.period.saturating_add(more.period));
-            (sum.first, sum.last) = (sum.first.min(more.first), sum.last.max(more.last));
+        if !self.coarse && self.tallies.len() > MOST_EXACT {
+            return Self { coarse: true, ..Self::default() }.add(self.tallies).add(batch);
+        }
+        for some in batch.chunks(64) {
+            self.fetch(some);
+            some.iter().for_each(|&(spot, more)| self.add_one(if self.coarse { spot.page() } else { spot }, more));
         }
         self
+    }
+
+    /// Nearly every lookup misses the processor's caches. With no branch on the result, those waits overlap.
+    fn fetch(&self, some: &[(Spot, Tally)]) {
+        let mut likely = [0; 64];
+        for (index, (spot, _)) in likely.iter_mut().zip(some) {
+            *index = self.index.find(hash(spot), |_| true).copied().unwrap_or(0);
+        }
+        let tallies = likely.iter().filter_map(|&index| self.tallies.get(index as usize));
+        std::hint::black_box(tallies.fold(0, |all, (spot, tally)| all ^ spot.addr.0 ^ tally.last));
+    }
+
+    #[inline]
+    fn add_one(&mut self, spot: Spot, more: Tally) {
+        let (tallies, key) = (&mut self.tallies, hash(&spot));
+        let Some(&index) = self.index.find(key, |&index| tallies[index as usize].0 == spot) else {
+            self.index.insert_unique(key, tallies.len() as u32, |&index| hash(&tallies[index as usize].0));
+            return tallies.push((spot, more));
+        };
+        let sum = &mut tallies[index as usize].1;
+        (sum.samples, sum.period) = (sum.samples + more.samples, sum.period.saturating_add(more.period));
+        (sum.first, sum.last) = (sum.first.min(more.first), sum.last.max(more.last));
+    }
+}
+
+/// The samples that have to be read again, since one of them cannot stand for all at its spot.
+#[derive(Default)]
+pub(crate) enum Unsteady {
+    #[default]
+    All,
+    At(FxHashSet<Spot>),
+}
+
+impl Unsteady {
+    pub fn is_none(&self) -> bool {
+        matches!(self, Self::At(spots) if spots.is_empty())
+    }
+
+    #[inline]
+    pub fn has(&self, sample: &Sample<'_>) -> bool {
+        match self {
+            Self::All => true,
+            Self::At(spots) => spots.contains(&Spot::of(sample)),
+        }
     }
 }
 
@@ -104,17 +153,21 @@ impl Spots {
             let table = thread.map_or_else(Table::default, |thread| {
                 thread.join().unwrap_or(Table { coarse: true, ..Table::default() })
             });
-            self.table = table.add(std::mem::take(&mut self.batch));
+            self.table = Table { index: HashTable::new(), ..table.add(std::mem::take(&mut self.batch)) };
         }
     }
 
     /// Their pids and pages are always right.
-    pub fn roughly(&self) -> impl Iterator<Item = (&Spot, &Tally)> + Clone {
+    pub fn roughly(&self) -> impl Iterator<Item = &(Spot, Tally)> + Clone {
         self.table.tallies.iter()
     }
 
-    pub fn exactly(&self) -> Option<impl Iterator<Item = (&Spot, &Tally)> + Clone> {
-        (!self.table.coarse).then(|| self.roughly())
+    /// Offers each exact spot to `take`, which says whether it was steady, and so could be taken as a whole.
+    pub fn take_steady(&self, mut take: impl FnMut(&Spot, &Tally) -> bool) -> Unsteady {
+        if self.table.coarse {
+            return Unsteady::All;
+        }
+        Unsteady::At(self.roughly().filter(|(spot, tally)| !take(spot, tally)).map(|(spot, _)| *spot).collect())
     }
 }
 
@@ -130,6 +183,6 @@ mod tests {
         };
         let table = Table::default().add(batch(0..200 * PAGE)).add(batch(0..PAGE));
         assert!(table.coarse && table.tallies.len() == 200);
-        assert_eq!(table.tallies.values().map(|tally| tally.samples).sum::<u64>(), 201 * PAGE);
+        assert_eq!(table.tallies.iter().map(|(_, tally)| tally.samples).sum::<u64>(), 201 * PAGE);
     }
 }

@@ -10,7 +10,7 @@ use crate::mapping::{Backing, JIT};
 use crate::perfdata::Mode;
 use crate::perfdata::record::{Change, Mmap};
 use crate::text::Name;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use std::ops::Range;
 
 /// An index into [`Timeline::maps`], or else a JIT's function, which has no record.
@@ -138,6 +138,12 @@ impl Timeline {
     pub fn lineage(&self, id: ImageId) -> impl Iterator<Item = ImageId> {
         // Deeper than any real chain of forks without an exec, so that a forged one stays cheap.
         std::iter::successors(Some(id), |&id| self.image(id).parent).take(256)
+    }
+
+    /// The address spaces whose mappings the samples in these can lead to.
+    pub fn behind(&self, images: &FxHashSet<ImageId>) -> FxHashSet<ImageId> {
+        let with_leaders = images.iter().flat_map(|&image| [Some(image), self.image(image).leader]).flatten();
+        with_leaders.flat_map(|image| self.lineage(image)).collect()
     }
 
     /// Applies a batch of changes, which may be in any order.

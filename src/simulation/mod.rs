@@ -11,7 +11,7 @@ mod world;
 
 use crate::perfdata::record::FileId;
 use crate::proof::Proof;
-use crate::recording::Usage;
+use crate::recording::{Counter, Usage};
 use crate::replay::Replay;
 use crate::stock_perf::plan::{Action, Planner, Reader};
 use builds::{Build, Kind};
@@ -130,10 +130,8 @@ fn try_history(seed: u64) -> Tally {
     let (Some((perf, session)), mut tally) = (story.recording.take(), Tally::default()) else { unreachable!() };
     let window = session.window.map_or((0, 0), |(first, last)| (first as i64 - PERF_OFFSET, last as i64 - PERF_OFFSET));
     let replay = Replay::new(session, Simulated::new(&story.world, &story.cache));
-    let usage = Usage::of_spots(&replay.session, &mut replay.cursor()).map(|mut usage| {
-        usage.is_complete = true;
-        usage
-    });
+    let counter = Counter::of_spots(&replay.session, &mut replay.cursor());
+    let usage = (!counter.needs_samples()).then(|| Usage { is_complete: true, ..counter.finish() });
     let choice = Planner::default().choose(&replay, usage.as_ref(), Reader::Here);
     for sample in &perf.samples {
         let (mapped, timeline) = (&story.world.mappings[sample.mapping], replay.timeline());

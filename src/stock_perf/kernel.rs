@@ -5,7 +5,7 @@
 //! kallsyms does not have.
 
 use super::naming::Naming;
-use super::plan::{Plan, Reader};
+use super::plan::{Plan, Reader, records_at};
 use super::publish::Publisher;
 use crate::addr::{FileOffset, ProcessAddr, Span};
 use crate::env::Env;
@@ -16,30 +16,10 @@ use crate::perfdata::Mode;
 use crate::perfdata::features::KERNEL;
 use crate::perfdata::record::{FileId, Mmap, write_symbol_removal};
 use crate::recording::timeline::{MapId, Mapped, Origin, Timeline};
-use crate::recording::{Cursor, Recording};
+use crate::recording::{Recording, Usage};
 use crate::replay::Replay;
 use crate::text::Name;
-use rustc_hash::FxHashSet;
 use std::collections::BTreeMap;
-
-fn put(plan: &mut Plan, origin: Origin) -> &mut Vec<u8> {
-    &mut plan.entry(origin.part).or_default().entry(origin.position).or_insert((origin.size, Vec::new())).1
-}
-
-/// The modules that perf may look an address up in.
-fn used(replay: &Replay<'_>) -> FxHashSet<MapId> {
-    let (timeline, mut cursor) = (replay.timeline(), Cursor::new(replay.timeline()));
-    let mut used: FxHashSet<_> = match replay.session.spots.exactly() {
-        Some(spots) if !replay.session.facts.events.have_stacks() => spots
-            .filter(|(spot, _)| spot.mode == Mode::Kernel)
-            .flat_map(|(spot, tally)| [(spot.addr, tally.first), (spot.addr, tally.last)])
-            .filter_map(|(addr, time)| cursor.map(Timeline::KERNEL, addr, time))
-            .collect(),
-        _ => timeline.image(Timeline::KERNEL).maps.iter().copied().collect(),
-    };
-    used.retain(|&id| timeline.map(id).is_module());
-    used
-}
 
 /// The earliest sample at or after each of `times`, which are in order.
 fn next_samples(recording: &Recording, replay: &Replay<'_>, times: &[u64]) -> Result<BTreeMap<u64, Origin>> {
@@ -54,6 +34,7 @@ fn next_samples(recording: &Recording, replay: &Replay<'_>, times: &[u64]) -> Re
 /// Adds the edits for the kernel and its modules, and says how many those are.
 pub(super) fn edit(
     (env, recording, replay): (&Env, &Recording, &Replay<'_>),
+    usage: &Usage,
     reader: Reader,
     publisher: &mut Publisher<'_>,
     plan: &mut Plan,
@@ -64,13 +45,13 @@ pub(super) fn edit(
         return Ok(0);
     }
     let (kernel, all) = (Kernel::new(env, replay, &KernelFlags::default())?, &timeline.image(Timeline::KERNEL).maps);
-    let (mut used, mut naming, mut changed) = (used(replay), Naming::default(), 0);
+    let (mut naming, mut changed) = (Naming::default(), 0);
+    let is_used = |id: MapId| replay.session.facts.events.have_stacks() || usage.in_kernel.contains(&id);
     if let Some(id) = kernel.build_id().filter(|_| reader == Reader::Here) {
         publisher.publish_kernel(id, || kernel.kallsyms().ok());
     }
     let is_restored = |id: &MapId| timeline.map(*id).origin.size == 0;
     let (later, listed): (Vec<MapId>, Vec<_>) = all.iter().copied().partition(is_restored);
-    used.extend(later.iter().filter(|&&id| timeline.map(id).is_module()));
     let mut renamed = |id: MapId, record: &Mmap| -> Result<Mmap> {
         // Without the slash, perf 6.1 looks for a kallsyms in the entry.
         let name = format!("/{}", crate::module::name_of(&record.name)).replace(']', ".ko]");
@@ -90,14 +71,14 @@ pub(super) fn edit(
     for &id in &listed {
         let Mapped { record, origin, .. } = timeline.map(id);
         let is_ours = record.name.starts_with(b"/[");
-        if used.contains(&id) && !is_ours && (may_mislead || kernel.module(id).is_ok()) {
-            changed += u64::from(renamed(id, record)?.write(put(plan, *origin)));
+        if timeline.map(id).is_module() && is_used(id) && !is_ours && (may_mislead || kernel.module(id).is_ok()) {
+            changed += u64::from(renamed(id, record)?.write(records_at(plan, *origin)));
         } else if record.name.starts_with(KERNEL.as_bytes())
             && let (None, Some(own), Reader::Elsewhere) = (provenance.kernel_build_id, kernel.build_id(), reader)
         {
             // Or perf would take the kernel that runs there for it.
             changed += u64::from(
-                record.of_file(record.span, record.offset, record.name.clone(), own).write(put(plan, *origin)),
+                record.of_file(record.span, record.offset, record.name.clone(), own).write(records_at(plan, *origin)),
             );
         }
     }
@@ -107,7 +88,7 @@ pub(super) fn edit(
         (Mmap::new(Pid::MAX, Mode::Kernel, span, FileOffset(0), name.clone(), &trailer), trailer)
     };
     // While its modules are all as /proc has them, perf puts /proc/kcore's ranges in their place.
-    record(Span::sized(ProcessAddr(1), 1), &Name::new("[none.ko]"), 0).0.write(put(plan, start));
+    record(Span::sized(ProcessAddr(1), 1), &Name::new("[none.ko]"), 0).0.write(records_at(plan, start));
     let times: Vec<_> = later.iter().map(|&id| timeline.map(id).time).collect();
     let samples = next_samples(recording, replay, &times)?;
     for (&id, time) in later.iter().zip(times) {
@@ -115,9 +96,9 @@ pub(super) fn edit(
         let mapped = timeline.map(id);
         let (record, trailer) = record(mapped.record.span, &mapped.record.name, time);
         if mapped.is_module() {
-            renamed(id, &record)?.write(put(plan, origin));
+            renamed(id, &record)?.write(records_at(plan, origin));
         } else {
-            write_symbol_removal(put(plan, origin), record.span, &trailer);
+            write_symbol_removal(records_at(plan, origin), record.span, &trailer);
         }
         changed += 1;
     }

@@ -12,18 +12,8 @@ use std::process::{Child, Command, ExitStatus};
 /// Mounts that only perf will see.
 pub(crate) type Mounts<'a> = &'a (dyn Fn(&PrivateMounts) -> io::Result<()> + Sync);
 
-/// `perf SUBCOMMAND ARGUMENTS`, with the cache that we fill.
-pub(crate) fn command(env: &Env, subcommand: impl AsRef<OsStr>, arguments: &[OsString]) -> Command {
-    command_with(env, &[], subcommand, arguments)
-}
-
-/// The same with options of perf's own, which come before the subcommand.
-pub(crate) fn command_with(
-    env: &Env,
-    own: &[OsString],
-    subcommand: impl AsRef<OsStr>,
-    arguments: &[OsString],
-) -> Command {
+/// `perf OWN SUBCOMMAND ARGUMENTS`, with the cache that we fill.
+pub(crate) fn command(env: &Env, own: &[OsString], subcommand: impl AsRef<OsStr>, arguments: &[OsString]) -> Command {
     let (mut command, cache) = (process::perf(), &env.cache);
     if cache.was_given {
         command.arg("--buildid-dir").arg(std::path::absolute(&cache.root).unwrap_or(cache.root.clone()));

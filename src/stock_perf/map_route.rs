@@ -19,7 +19,7 @@ use std::collections::BTreeMap;
 /// Writes the map of each process for which one map can tell the truth, and returns their pids.
 pub(super) fn write(env: &Env, replay: &Replay<'_>, choice: &Choice, usage: &Usage) -> Result<FxHashSet<Pid>> {
     let (timeline, fixed) = (replay.timeline(), choice.with(Action::HandOver).collect::<FxHashSet<_>>());
-    let relevant = usage.relevant(timeline);
+    let relevant = timeline.behind(&usage.images);
     let mut by_pid = BTreeMap::<Pid, (ImageId, Vec<MapId>)>::new();
     for &id in
         timeline.image_ids().filter(|image| relevant.contains(image)).flat_map(|image| &timeline.image(image).maps)

@@ -21,7 +21,7 @@ use crate::id::BuildId;
 use crate::perfdata::record::FileId;
 use crate::reason::Taken;
 use crate::recording::timeline::{ImageId, Timeline};
-use crate::recording::{Recording, Usage};
+use crate::recording::{Counter, Outline, Recording, Usage};
 use crate::replay::Replay;
 use crate::store::perf_cache::PerfCache;
 use overlay::Overlays;
@@ -59,25 +59,15 @@ pub(crate) fn taken(env: &Env, replay: &Replay<'_>) -> Taken {
 pub(crate) fn prepare(env: &Env, recording: &Recording, replay: &Replay<'_>, route: Route<'_>) -> Result<Prepared> {
     let (cache, reader) =
         if let Route::Pack(cache) = route { (cache, Reader::Elsewhere) } else { (&env.cache, Reader::Here) };
-    let mut cursor = replay.cursor();
-    let mut usage = Usage::of(recording, &replay.session, &mut cursor)?;
-    if !usage.is_complete && (reader == Reader::Elsewhere || callers_are_cheaper(recording, replay, &usage)) {
-        usage = usage.with_callers(recording, &replay.session, &mut cursor)?;
-    }
+    let (usage, mut overlays) = survey(recording, replay, reader)?;
     let (mut planner, mut publisher) = (Planner::default(), Publisher::new(env, cache));
     let mut choice = planner.choose(replay, Some(&usage), reader);
     if matches!(route, Route::MapFile) {
         choice.by_map = map_route::write(env, replay, &choice, &usage)?;
     }
-    let mut overlays = Overlays::default();
-    if usage.images.iter().any(|&image| replay.may_have_jit(image) || replay.is_stub(image)) {
-        recording.for_each_sample(&replay.session, "placing", |sample, origin| {
-            overlays.add(replay, sample, origin, &mut cursor)
-        })?;
-    }
     let mut edits = carry_out(replay, &mut planner, &choice, &mut overlays, &mut publisher)?;
     if usage.kernel > 0 && !matches!(route, Route::MapFile) {
-        planner.changed += kernel::edit((env, recording, replay), reader, &mut publisher, &mut edits)?;
+        planner.changed += kernel::edit((env, recording, replay), &usage, reader, &mut publisher, &mut edits)?;
     }
     let in_kernel = replay.timeline().image(Timeline::KERNEL).maps.iter().copied();
     let earlier =
@@ -91,15 +81,32 @@ pub(crate) fn prepare(env: &Env, recording: &Recording, replay: &Replay<'_>, rou
     Ok(Prepared { edits, entries: publisher.entries().chain(earlier).collect(), images: usage.images, summary })
 }
 
+/// Finds out what the samples need, and reads them once more if it has to.
+fn survey(recording: &Recording, replay: &Replay<'_>, reader: Reader) -> Result<(Usage, Overlays)> {
+    let (session, mut cursor, mut overlays) = (&replay.session, replay.cursor(), Overlays::default());
+    let (mut counter, outline) = (Counter::of_spots(session, &mut cursor), Outline::of(session));
+    if counter.can_count_callers(session)
+        && (reader == Reader::Elsewhere || callers_are_cheaper(recording, replay.timeline(), &outline))
+    {
+        counter.count_callers();
+    }
+    let has_overlays = outline.images.iter().any(|&image| replay.may_have_jit(image) || replay.is_stub(image));
+    if has_overlays || counter.needs_samples() {
+        recording.for_each_sample(session, "placing", |sample, origin| {
+            counter.add(sample, &mut cursor);
+            if has_overlays {
+                overlays.add(replay, sample, origin, &mut cursor);
+            }
+        })?;
+    }
+    Ok((counter.finish(), overlays))
+}
+
 /// Whether reading the call chains costs less than handing over each binary that may be in one.
-fn callers_are_cheaper(recording: &Recording, replay: &Replay<'_>, usage: &Usage) -> bool {
-    let (timeline, sampled) = (replay.timeline(), usage.by_mapping());
-    let sampled: FxHashSet<_> = sampled.keys().map(|&id| &timeline.map(id).record.name).collect();
-    let records = usage
-        .relevant(timeline)
-        .into_iter()
-        .flat_map(|image| &timeline.image(image).maps)
-        .map(|&id| &timeline.map(id).record);
+fn callers_are_cheaper(recording: &Recording, timeline: &Timeline, outline: &Outline) -> bool {
+    let sampled: FxHashSet<_> = outline.mappings.keys().map(|&id| &timeline.map(id).record.name).collect();
+    let maps = timeline.behind(&outline.images).into_iter().flat_map(|image| &timeline.image(image).maps);
+    let records = maps.map(|&id| &timeline.map(id).record);
     let others: FxHashSet<_> = records
         .filter(|record| !sampled.contains(&record.name))
         .map(|record| (&record.name, record.span.len()))

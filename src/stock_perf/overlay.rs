@@ -3,17 +3,17 @@
 
 use super::jit_file;
 use super::naming::Naming;
-use super::plan::{HIDDEN_MEMORY, Plan};
+use super::plan::{HIDDEN_MEMORY, Plan, records_at};
 use super::publish::Publisher;
 use crate::addr::{Address, FileOffset, ProcessAddr, SpanMap};
 use crate::error::Result;
 use crate::id::{BuildId, Digest, Pid};
 use crate::mapping::JIT;
-use crate::perfdata::Mode;
 use crate::perfdata::record::{Mmap, write_comm};
 use crate::perfdata::sample::Sample;
-use crate::recording::Cursor;
+use crate::perfdata::{Fields, Mode};
 use crate::recording::timeline::{Hit, ImageId, LATEST, Origin};
+use crate::recording::{Cursor, OuterFrames};
 use crate::replay::Replay;
 use crate::replay::guests::STUB_COMM;
 use crate::symbols::{Binary, JitFunction};
@@ -36,6 +36,7 @@ type Home = (Name, BuildId, FileOffset);
 #[derive(Default)]
 pub(super) struct Overlays {
     needs: FxHashMap<(ImageId, Hit), Need>,
+    outer: OuterFrames,
     /// For each thread and each of its guests, by when that began.
     comms: FxHashMap<(Pid, ImageId, u64), (Need, Name)>,
     /// The last sample's address space, and the time in which that has the same `guest`.
@@ -69,36 +70,38 @@ impl Overlays {
             *first = need.min(*first);
         }
         let mut note = |addr: u64| {
-            let (hit, true) = cursor.find(image, ProcessAddr(addr), sample.time) else { return false };
-            self.needs.entry((image, hit.clone())).and_modify(|first| *first = need.min(*first)).or_insert(need);
-            hit.span.start.0 == addr
+            let (hit, has_jit) = cursor.find(image, ProcessAddr(addr), sample.time);
+            if has_jit {
+                self.needs.entry((image, hit.clone())).and_modify(|first| *first = need.min(*first)).or_insert(need);
+            }
+            (has_jit && hit.span.start.0 == addr, hit.during.end)
         };
         // Which words of a stack copy are return addresses, only unwinding would tell. Too many do no harm.
-        let deferred = sample.stack().cookie().and_then(|cookie| replay.session.deferred.get(sample.tid, cookie));
-        let deferred = crate::perfdata::Fields(deferred.unwrap_or_default().1).words();
-        for addr in [sample.ip.0]
-            .into_iter()
-            .chain(sample.words())
-            .chain(deferred)
-            .filter(|word| (1 << 12..1 << 57).contains(word))
-        {
+        let mut look = |word: u64| match (1 << 12..1 << 57).contains(&word).then(|| note(word)) {
             // A call may be the last thing in its function.
-            if note(addr) {
-                note(addr - 1);
-            }
+            Some((true, until)) => until.min(note(word - 1).1),
+            Some((false, until)) => until,
+            None => u64::MAX,
+        };
+        look(sample.ip.0);
+        self.outer.skip(sample.rest(), image, sample.time, &mut look);
+        let deferred = &replay.session.deferred;
+        if !deferred.is_empty()
+            && let Some((_, chain)) = sample.stack().cookie().and_then(|cookie| deferred.get(sample.tid, cookie))
+        {
+            Fields(chain).words().for_each(|word| _ = look(word));
         }
     }
 
     fn add_comms(&mut self, replay: &Replay<'_>, plan: &mut Plan) -> u64 {
         let mut comms: Vec<_> = self.comms.drain().map(|(_, needed)| needed).collect();
         comms.sort_unstable();
-        self.recent = None;
         // A thread inherits its comm, so once any has one of ours the recording's own records no longer say.
         let is_needed = |(need, comm): &(Need, Name)| replay.timeline().comm(need.tid, need.time).0 != Some(comm);
         self.has_renamed |= comms.iter().any(is_needed);
         comms.retain(|_| self.has_renamed);
         for (Need { time, origin, pid, tid }, comm) in &comms {
-            let out = &mut plan.entry(origin.part).or_default().entry(origin.position).or_default().1;
+            let out = records_at(plan, *origin);
             write_comm(out, *pid, *tid, comm, &replay.session.facts.events.trailer(*pid, *tid, *time));
         }
         comms.len() as u64
@@ -132,6 +135,7 @@ impl Overlays {
         naming: &mut Naming,
         plan: &mut Plan,
     ) -> Result<u64> {
+        (self.recent, self.outer) = Default::default();
         let mut needs: Vec<_> =
             self.needs.drain().filter_map(|((_, hit), need)| Some((need, hit.span, hit.owner?))).collect();
         needs.sort_unstable();
@@ -165,9 +169,7 @@ impl Overlays {
                 }
                 _ => continue,
             };
-            added += u64::from(
-                record.write(&mut plan.entry(origin.part).or_default().entry(origin.position).or_default().1),
-            );
+            added += u64::from(record.write(records_at(plan, origin)));
         }
         Ok(added)
     }

@@ -12,7 +12,7 @@ use crate::perfdata::record::{FileId, Mmap};
 use crate::perfdata::rewrite::Edits;
 use crate::placement::{Placement, distinct};
 use crate::recording::Usage;
-use crate::recording::timeline::{ImageId, MapId, Timeline};
+use crate::recording::timeline::{ImageId, MapId, Origin, Timeline};
 use crate::replay::{Replay, Verdict};
 use crate::symbols::Binary;
 use crate::text::Name;
@@ -28,6 +28,11 @@ pub(super) const HIDDEN_MEMORY: &str = "//anon (unverified)";
 
 /// The edits for each part of a recording.
 pub(crate) type Plan = BTreeMap<usize, Edits>;
+
+/// The records that take the place of the one at `origin`, or that go before that place.
+pub(super) fn records_at(plan: &mut Plan, origin: Origin) -> &mut Vec<u8> {
+    &mut plan.entry(origin.part).or_default().entry(origin.position).or_insert((origin.size, Vec::new())).1
+}
 
 /// Where the result will be read.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -89,8 +94,8 @@ impl Planner {
         let new = (std::mem::replace(&mut self.planned, timeline.maps.len())..timeline.maps.len())
             .map(|index| MapId(index as u32));
         let records: Vec<_> = new.filter(|&id| timeline.map(id).image != Timeline::KERNEL).collect();
-        let hits = usage.filter(|usage| usage.is_complete).map(Usage::by_mapping);
-        let relevant = usage.filter(|_| !replay.session.facts.has_trace).map(|usage| usage.relevant(timeline));
+        let hits = usage.filter(|usage| usage.is_complete).map(|usage| &usage.hits);
+        let relevant = usage.filter(|_| !replay.session.facts.has_trace).map(|usage| timeline.behind(&usage.images));
         let is_used = |id: &MapId| {
             let mapped = timeline.map(*id);
             mapped.record.is_code()
@@ -184,8 +189,7 @@ impl Planner {
             let (mut old, mut new) = (Vec::new(), Vec::new());
             mapped.record.write(&mut old);
             if records.iter().all(|record| record.write(&mut new)) && (new != old || mapped.origin.size == 0) {
-                let edit = plan.entry(mapped.origin.part).or_default().entry(mapped.origin.position);
-                edit.or_insert((mapped.origin.size, Vec::new())).1.extend(new);
+                records_at(&mut plan, mapped.origin).extend(new);
                 self.changed += 1;
             }
         }

@@ -12,7 +12,7 @@ use crate::perfdata::rewrite::write_edited;
 use crate::perfdata::sample::Sample;
 use crate::perfdata::{Raw, kind};
 use crate::recording::timeline::Origin;
-use crate::recording::{Session, Usage, unreadable};
+use crate::recording::{Counter, Session, unreadable};
 use crate::sys::clock;
 use std::io::{BufWriter, Read, Write};
 
@@ -79,11 +79,11 @@ pub(crate) fn run(
         replay.session.written = clock::wall();
         replay.catch_up();
         let choice = planner.choose(&replay, None, plan::Reader::Here);
-        let (mut usage, mut cursor) = (Usage::default(), replay.cursor());
+        let (mut counter, mut cursor) = (Counter::default(), replay.cursor());
         for item in batch.iter() {
             let record = item.record().filter(|record| record.kind() == kind::SAMPLE);
             if let Some(sample) = record.and_then(|record| Sample::parse(record, &replay.session.facts.events)) {
-                usage.add(&sample, &mut cursor, false);
+                counter.add(&sample, &mut cursor);
                 overlays.add(&replay, &sample, Origin { part: 0, position: item.position, size: 0 }, &mut cursor);
             }
         }
@@ -104,7 +104,7 @@ pub(crate) fn run(
             }
         }
         out.flush().context(cannot_write)?;
-        counts.add(&replay, &usage, &publisher, super::taken(env, &replay));
+        counts.add(&replay, &counter.finish(), &publisher, super::taken(env, &replay));
         replay.session.spots = Default::default();
         replay.session.deferred = Default::default();
         replay.session.before_samples = None;

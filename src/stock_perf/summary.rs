@@ -26,7 +26,7 @@ impl Counts {
             let reason = Reason::NotMapped;
             *self.unnamed.entry(("[unknown]".into(), reason, reason.advice().into())).or_default() += usage.unmapped;
         }
-        for (id, hits) in usage.by_mapping() {
+        for (&id, hits) in &usage.hits {
             let verdicts = replay.verdicts(id);
             for verdict in &verdicts.0 {
                 let inside = &hits[hits.partition_point(|hit| hit.0 < verdict.span.start)

@@ -39,7 +39,7 @@ fn for_each_line(env: &Env, request: &Request, options: &[&str], mut each: impl 
     for (flag, path) in files {
         arguments.extend(path.iter().flat_map(|path| [flag.into(), path.into()]));
     }
-    let mut command = launch::command(env, "script", &arguments);
+    let mut command = launch::command(env, &[], "script", &arguments);
     let mut perf = launch::spawn(env, command.stdin(Stdio::null()).stdout(Stdio::piped()), None)?;
     let lines = perf.stdout.take().into_iter().flat_map(|out| BufReader::new(out).split(b'\n'));
     lines.map_while(std::result::Result::ok).for_each(|line| each(&line));

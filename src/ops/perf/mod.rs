@@ -105,10 +105,10 @@ fn read(settings: &Settings, mut own: Vec<OsString>, subcommand: &OsStr, mut arg
         }
     }
     if subcommand == "script" && is_short_for("report", arguments.operand.as_deref()) {
-        let perf = launch::command_with(&env, &own, "--exec-path", &[]);
+        let perf = launch::command(&env, &own, "--exec-path", &[]);
         own.push(canned::exec_path(&new_folder()?, perf, &input)?);
     }
-    launch::run(&env, &mut launch::command_with(&env, &own, subcommand, arguments.words()), None).map(Outcome::Like)
+    launch::run(&env, &mut launch::command(&env, &own, subcommand, arguments.words()), None).map(Outcome::Like)
 }
 
 /// `perf script` takes the first three letters of `record` and `report`, or more.
@@ -153,7 +153,7 @@ pub(crate) fn run(settings: &Settings, selector: Selector, mut words: Vec<OsStri
                 ));
             }
             let env = Env::new(settings)?;
-            launch::run(&env, &mut launch::command_with(&env, &own, subcommand, words), None).map(Outcome::Like)
+            launch::run(&env, &mut launch::command(&env, &own, subcommand, words), None).map(Outcome::Like)
         }
     }
 }

@@ -104,7 +104,7 @@ pub(super) fn run(env: &Env, mut selector: Selector, own: &[OsString], mut argum
     let output = PathBuf::from(arguments.value(["o", "output"]).unwrap_or(default.as_ref()));
 
     let signals = Signals::catch().context(|| "cannot set up signals".into())?;
-    let mut command = launch::command_with(env, own, "record", arguments.words());
+    let mut command = launch::command(env, own, "record", arguments.words());
     if output == Path::new("-") {
         command.stdout(Stdio::piped());
     }

@@ -104,6 +104,6 @@ pub(super) fn run(env: &Env, selector: &Selector, own: &[OsString], mut argument
             if own.exists() { covered } else { Ok(()) }
         })
     };
-    let mut command = launch::command_with(env, own, "top", arguments.words());
+    let mut command = launch::command(env, own, "top", arguments.words());
     launch::run(env, &mut command, if shadowed.is_empty() { None } else { Some(&cover) }).map(Outcome::Like)
 }
