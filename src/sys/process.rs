@@ -19,6 +19,12 @@ pub(crate) fn prepare() {
     let limit = *FILE_LIMIT.get_or_init(|| rustix::process::getrlimit(Resource::Nofile));
     _ = rustix::process::setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
     _ = signal_hook::flag::register(libc::SIGXFSZ, Arc::new(AtomicBool::new(false)));
+    // Left to adapt, glibc keeps each thread's freed symbol tables, which adds up to half to the peak.
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it takes no pointers, and locks the allocator itself.
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 1 << 20)
+    };
 }
 
 /// How many descriptors we may have.
