@@ -253,7 +253,8 @@ impl Running {
     /// Signals it alone, or with a leading `-` its whole group, as a terminal would.
     pub fn signal(&self, signal: &str, group: bool) {
         let target = format!("{}{}", if group { "-" } else { "" }, self.pid);
-        Command::new("kill").args(["-s", signal, "--", &target]).stderr(Stdio::null()).status().unwrap();
+        // The shell's own kill: procps's takes a group below 65, as in a new pid namespace, for a signal.
+        Command::new("bash").args(["-c", "kill -s $0 -- $1", signal, &target]).stderr(Stdio::null()).status().unwrap();
     }
 
     /// Its status, as a shell shows it.
