@@ -1,6 +1,6 @@
 //! Two sidecars under churn, with a tight store and full disks. One of them is also killed at random.
 
-use crate::measure::{footprint, load};
+use crate::measure::{Footprint, footprint, load};
 use crate::support::{BOXED, Lab, Running, Score};
 use std::time::{Duration, Instant};
 
@@ -51,6 +51,14 @@ fn round(lab: &Lab, number: usize, killed: &mut Running, scores: &mut [[Score; 2
     trouble
 }
 
+/// Of each figure by itself: descriptors come and go with the looks that wait to be saved, and memory does not.
+fn median(mut all: Vec<Footprint>) -> Footprint {
+    all.sort_by(|a, b| a.megabytes.total_cmp(&b.megabytes));
+    let megabytes = all[all.len() / 2].megabytes;
+    all.sort_by_key(|one| one.descriptors);
+    Footprint { megabytes, descriptors: all[all.len() / 2].descriptors }
+}
+
 pub fn run(lab: &Lab) {
     assert!(
         std::env::var_os("SOAK_MINUTES").is_some(),
@@ -77,8 +85,7 @@ pub fn run(lab: &Lab) {
                 footprints.push(footprint(steady.pid));
             }
         });
-        footprints.sort_by(|a, b| a.megabytes.total_cmp(&b.megabytes));
-        let middle = footprints[footprints.len() / 2];
+        let middle = median(footprints);
         let size = lab.sh("du -sm --apparent-size steady/s | cut -f1").stdout;
         println!("{share:.2}% of a core, {middle}, a store of {} MB", size.trim());
         costs.push((share, middle));
