@@ -30,7 +30,7 @@ fn a_process_that_does_not_fit_is_named_once_and_pushes_out_no_other() {
     let app = deleted(&lab, "");
     lab.record(app.pid, "");
     lab.names("perf.data").assert_unnamed();
-    lab.sh("cc -DMAJOR=large $F/split.c -o large; head -c 40M /dev/urandom >> large");
+    lab.sh("echo 'const char bulk[40 << 20] = {1};' > bulk.c; cc -DMAJOR=large $F/split.c bulk.c -o large");
     let large = lab.start("./large");
     let watch = "exec perfmap-gen watch --store s --no-map --interval 50ms --max-size 30M";
     let mut watch = lab.spawn(&format!("rm large; {watch} --pid {},{}", app.pid, large.pid));
