@@ -87,9 +87,10 @@ fn modelled(scene: Scene, ids_in_records: bool) -> Shape {
 fn real(scene: Scene, perf: &str, folder: &std::path::Path) -> Shape {
     let build = if scene == WithoutId { "plain" } else { "own" };
     let (here, contained) = ("./app > out &", "cp other app; ./launch root root $PWD/app > out &");
+    // perf ends once all that it records is dying. The idle shell keeps it going until the target is gone.
     let attach = |prefix: &str, meanwhile: &str| {
         format!(
-            "until [ -s out ]; do sleep 0.01; done; {prefix} $RECORD -p $! -- sh -c \"sleep 0.3; {meanwhile}\" || true; kill $! || true"
+            "until [ -s out ]; do sleep 0.01; done; {prefix} $RECORD -p $!,$$ -- sh -c \"sleep 0.3; {meanwhile}\" || true; kill $! || true"
         )
     };
     let script = match scene {
