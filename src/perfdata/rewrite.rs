@@ -1,6 +1,6 @@
 //! Copies a file with some records replaced, and keeps every offset in it true.
 
-use super::blocks::Blocks;
+use super::blocks::{self, Blocks};
 use super::header::{self, Header};
 use super::reader::{Form, Item, Reader};
 use super::{Fields, features, words};
@@ -45,7 +45,7 @@ impl Part {
         }
     }
 
-    fn copy(&self, span: Span<FileOffset>, out: &mut Blocks<'_>) -> io::Result<()> {
+    fn copy(&self, span: Span<FileOffset>, out: &mut Blocks) -> io::Result<()> {
         out.copy(&self.file.slice(span.start.0, span.len()))
     }
 
@@ -55,41 +55,42 @@ impl Part {
         let size = edits
             .values()
             .fold(unpacked.unwrap_or(self.data.len()), |size, (old, new)| size + new.len() as u64 - *old as u64);
-        let mut out = Blocks::new(out, self.data.start.0 + size);
+        blocks::write(out, self.data.start.0 + size, |out| self.fill(edits, size, unpacked.is_some(), out))
+    }
+
+    fn fill(&self, edits: &Edits, size: u64, unpacking: bool, out: &mut Blocks) -> io::Result<()> {
         if edits.is_empty() && self.is_finished() {
-            out.copy(&self.file)?;
-            return out.flush();
+            return out.copy(&self.file);
         }
         let (patches, rest) = match &self.header {
-            Some(header) => self.patches(header, size, edits, unpacked.is_some())?,
+            Some(header) => self.patches(header, size, edits, unpacking)?,
             None => (BTreeMap::new(), Span::default()),
         };
         // A size of 0 means that the data runs to the end of the file.
         if size == 0 && !rest.is_empty() {
             return Err(invalid("its first record is damaged"));
         }
-        self.copy_patched(Span { start: FileOffset(0), end: self.data.start }, &patches, &mut out)?;
-        if unpacked.is_some() {
+        self.copy_patched(Span { start: FileOffset(0), end: self.data.start }, &patches, out)?;
+        if unpacking {
             let mut reader = self.reader(false);
             while let Some(item) = reader.next()? {
                 if item.form != Form::Container {
-                    write_edited(item, edits, &mut out)?;
+                    write_edited(item, edits, out)?;
                 }
             }
         } else {
             let mut at = self.data.start;
             for (&position, (old, new)) in edits {
-                self.copy(Span { start: at, end: self.data.start.plus(position) }, &mut out)?;
+                self.copy(Span { start: at, end: self.data.start.plus(position) }, out)?;
                 out.write_all(new)?;
                 at = self.data.start.plus(position + *old as u64);
             }
-            self.copy(Span { start: at, end: self.data.end }, &mut out)?;
+            self.copy(Span { start: at, end: self.data.end }, out)?;
         }
-        self.copy_patched(rest, &patches, &mut out)?;
-        out.flush()
+        self.copy_patched(rest, &patches, out)
     }
 
-    fn copy_patched(&self, span: Span<FileOffset>, patches: &Patches, out: &mut Blocks<'_>) -> io::Result<()> {
+    fn copy_patched(&self, span: Span<FileOffset>, patches: &Patches, out: &mut Blocks) -> io::Result<()> {
         let mut at = span.start;
         for (&start, bytes) in
             patches.range(span.start..span.end.max(span.start)).filter(|(_, bytes)| !bytes.is_empty())
