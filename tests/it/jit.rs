@@ -27,7 +27,8 @@ fn each_way_to_list_code_in_a_container_that_is_gone() {
         lab.sh(&format!("$PERF record $SAMPLING -o perf.data -- {BOXED} $PWD/reuse map 300 > out"));
         assert_eq!(lab.score_by_address("").right, 0);
         for how in ["map", "dump", "moves", "buffered", "rewritten", "renamed", "exit", "map+fork", "dump+fork"] {
-            wrapped(&lab, "", &format!("{BOXED} $PWD/reuse {how} 900")).assert(95.0, allowed(how));
+            // One pause of the follower contests all of its time, so a run must be much longer than that.
+            wrapped(&lab, "", &format!("{BOXED} $PWD/reuse {how} 2400")).assert(95.0, allowed(how));
         }
     });
 }
@@ -46,7 +47,7 @@ fn a_jitdump_with_any_clock_and_in_a_time_namespace() {
 #[test]
 fn our_own_record_and_watch_follow_a_map_too() {
     let Some(lab) = reuse_lab() else { return };
-    lab.sh(&format!("perfmap-gen record -e cpu-clock:u -- {BOXED} $PWD/reuse map 900 > out"));
+    lab.sh(&format!("perfmap-gen record -e cpu-clock:u -- {BOXED} $PWD/reuse map 2400 > out"));
     lab.score_by_address("").assert(95.0, 0.2);
     for how in ["map+fork", "dump+fork"] {
         let jit = lab.start(&format!("{BOXED} $PWD/reuse {how} 5000"));
