@@ -31,10 +31,22 @@ new_disk() {
 boot() {
   local qemu=(qemu-system-x86_64 -cpu qemu64,+rdrand) console=ttyS0 started=$SECONDS
   [[ $kernel != *arm64 ]] || qemu=(qemu-system-aarch64 -machine virt -cpu cortex-a72) console=ttyAMA0
-  timeout 1800 "${qemu[@]}" -accel tcg,thread=multi -smp 2 -m 3G -display none -nic none -no-reboot -serial stdio \
-    -drive "file=$work/disk,format=raw,if=none,id=disk,cache=unsafe" -device nvme,drive=disk,serial=lab -kernel "$kernel" \
-    -append "root=/dev/nvme0n1 rw rootwait console=$console loglevel=1 panic=-1 init=/lab/init CHECKS=$*" < /dev/null |
-    sed -u 's/\r//' | tee "$work/console"
+  # An emulated kernel sometimes hangs before its first process. No check has run by then, so it may start again.
+  for _ in 1 2 3; do
+    : > "$work/serial"
+    timeout 1800 "${qemu[@]}" -accel tcg,thread=multi -smp 2 -m 3G -display none -nic none -no-reboot -serial stdio \
+      -drive "file=$work/disk,format=raw,if=none,id=disk,cache=unsafe" -device nvme,drive=disk,serial=lab -kernel "$kernel" \
+      -append "root=/dev/nvme0n1 rw rootwait console=$console loglevel=1 panic=-1 init=/lab/init CHECKS=$*" \
+      < /dev/null >> "$work/serial" &
+    for _ in {1..120}; do
+      if grep -q booted "$work/serial"; then break 2; fi
+      sleep 1
+    done
+    echo "== the kernel did not reach its first process"
+    kill $! || true
+    wait $! || true
+  done
+  tail -n +1 -f --pid=$! "$work/serial" | sed -u 's/\r//' | tee "$work/console"
   grep -q '^all passed' "$work/console" || fail "$1"
   echo "== $1 took $((SECONDS - started)) s"
 }
