@@ -133,6 +133,18 @@ impl Placement {
         }
     }
 
+    /// The addresses of the function at `addr`, if this code is mapped at `span`.
+    pub fn function_around(&self, span: Span<ProcessAddr>, addr: ProcessAddr) -> Option<Span<ProcessAddr>> {
+        let distance = addr.since(span.start);
+        let (linked, function) = (self.addr(distance)?, self.entry(distance).ok()?.span);
+        let before = linked.since(function.start).min(distance);
+        let after = function.end.since(linked).min(span.end.since(addr)).checked_sub(1)?;
+        // A symbol may claim more than its segment has.
+        let is_whole = self.addr(distance - before) == Some(ElfAddr(linked.0 - before))
+            && self.addr(distance + after) == Some(linked.plus(after));
+        is_whole.then(|| Span::sized(ProcessAddr(addr.0 - before), before + after + 1))
+    }
+
     /// The name of one function. Nothing else is demangled for it.
     pub fn name_of(&self, entry: &Entry, style: Demangle) -> String {
         let label = self.binary.table().label(entry, &self.name);
@@ -176,4 +188,22 @@ impl Placement {
 pub(crate) fn distinct<'a>(placements: impl Iterator<Item = &'a Placement>) -> Vec<&'a Placement> {
     let mut seen = rustc_hash::FxHashSet::default();
     placements.filter(|placed| seen.insert(Arc::as_ptr(&placed.binary))).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_function_ends_with_its_symbol_or_its_mapping() {
+        let functions = [(0x0ff0, 0x20), (0x1010, 0x10), (0x1ff0, 0x20)];
+        let table = SymbolTable::new(functions.map(|(at, len)| (Span::sized(ElfAddr(at), len), "f", Source::Symtab)));
+        let placed = Placement::new(Binary::of_names(table), FileOffset(0x1000), Name::new("app"), "", Proof::Position);
+        let around = |addr| {
+            let found = placed.function_around(Span::sized(ProcessAddr(0x5000), 0x1000), ProcessAddr(addr));
+            found.map(|span| span.start.0..span.end.0)
+        };
+        let expected = [Some(0x5000..0x5010), Some(0x5010..0x5020), None, Some(0x5ff0..0x6000)];
+        assert_eq!([0x500f, 0x5010, 0x5020, 0x5fff].map(around), expected);
+    }
 }

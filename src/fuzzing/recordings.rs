@@ -35,7 +35,9 @@ fn look_up(recording: &Recording, session: &Session) -> crate::error::Result<()>
     recording.for_each_sample(session, "checking", |sample, _| {
         let (stack, time) = (sample.stack(), sample.time.min(LATEST));
         _ = (stack.register(0), stack.register(32), timeline.comm(sample.tid, time));
-        for (mode, addr) in [(sample.mode, sample.ip)].into_iter().chain(stack.chain(sample.mode).take(8)) {
+        let runs = crate::perfdata::sample::chain(stack.entries, sample.mode);
+        let callers = runs.flat_map(|(mode, run)| run.words().map(move |addr| (mode, crate::addr::ProcessAddr(addr))));
+        for (mode, addr) in [(sample.mode, sample.ip)].into_iter().chain(callers.take(8)) {
             let image = Timeline::space(mode, cursor.image(sample.pid, time));
             let Some(image) = image else { continue };
             let found = cursor.map(image, addr, time);

@@ -135,24 +135,23 @@ impl<'a> Sample<'a> {
     }
 }
 
-/// A call chain, innermost first, and whose code each address is in.
-pub(crate) fn chain(entries: Fields<'_>, mut mode: Mode) -> impl Iterator<Item = (Mode, ProcessAddr)> {
-    entries.words().filter_map(move |entry| {
-        mode = match entry as i64 {
-            -128 => Mode::Kernel,
-            -512 => Mode::User,
-            -4095..0 => Mode::Other,
-            _ => return Some((mode, ProcessAddr(entry))),
-        };
-        None
+/// A call chain, innermost first: the addresses between its markers, and whose code they are in.
+#[inline]
+pub(crate) fn chain(entries: Fields<'_>, mut mode: Mode) -> impl Iterator<Item = (Mode, Fields<'_>)> {
+    let marked = |entry: &[u8; 8]| match i64::from_le_bytes(*entry) {
+        -128 => Some(Mode::Kernel),
+        -512 => Some(Mode::User),
+        -4095..0 => Some(Mode::Other),
+        _ => None,
+    };
+    entries.0.as_chunks().0.chunk_by(move |_, next| marked(next).is_none()).filter_map(move |run| {
+        let marker = marked(run.first()?);
+        mode = marker.unwrap_or(mode);
+        Some((mode, Fields(run[marker.is_some().into()..].as_flattened()))).filter(|(_, run)| !run.0.is_empty())
     })
 }
 
 impl<'a> Stack<'a> {
-    pub fn chain(&self, mode: Mode) -> impl Iterator<Item = (Mode, ProcessAddr)> + use<'a> {
-        chain(self.entries, mode)
-    }
-
     pub fn cookie(&self) -> Option<u64> {
         self.cookie
     }

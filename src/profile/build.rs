@@ -2,20 +2,21 @@
 
 use super::callers::{Callers, Frames};
 use super::counters::Counters;
-use super::returns::Returns;
+use super::recent::Recent;
 use super::times::Times;
 use super::{Context, EventTotal, FxIndexSet, Location, LocationId, Profile, Weight, stacks};
-use crate::addr::{Address, ProcessAddr};
+use crate::addr::{ProcessAddr, Span};
 use crate::error::{Error, Result};
 use crate::evidence::kernel::Kernel;
 use crate::id::Pid;
+use crate::lifetime::Lifetime;
 use crate::mapping::{Backing, CONTESTED, display_name};
 use crate::perfdata::Mode;
 use crate::perfdata::attr::{Event, field};
 use crate::perfdata::sample::Sample;
 use crate::reason::{Reason, Taken};
 use crate::recording::spots::{Spot, Tally, Unsteady};
-use crate::recording::timeline::{ImageId, LATEST, MapId, Timeline};
+use crate::recording::timeline::{Hit, ImageId, LATEST, MapId, Timeline};
 use crate::recording::{Cursor, Outline, Recording, Session};
 use crate::replay::Replay;
 use crate::symbols::{Binary, Frame};
@@ -81,7 +82,7 @@ struct Builder<'a> {
     /// Each function is demangled once.
     functions: FxHashMap<(*const Binary, Name, u64), LocationId>,
     threads: FxHashMap<Thread, (Range<u64>, u32)>,
-    returns: Returns,
+    recent: Recent,
 }
 
 /// The first file that an address space has code from, and that is no library.
@@ -201,35 +202,32 @@ impl Builder<'_> {
         frames.into_iter().map(strip).map(located).map(|location| intern(&mut self.locations, location)).collect()
     }
 
-    #[inline]
-    fn push_caller(&mut self, mode: Mode, image: Option<ImageId>, addr: ProcessAddr, time: u64, stack: &mut Vec<u32>) {
-        let Some(space) = Timeline::space(mode, image) else { return self.push(mode, image, addr, time, stack) };
-        if let Some(location) = self.returns.get(space, addr, time) {
-            return stack.push(location);
-        }
-        let start = stack.len();
-        self.push(mode, image, addr, time, stack);
-        let hit = self.cursor.hit(space, addr, time);
-        if let (&[location], Some(_)) = (&stack[start..], hit.owner) {
-            self.returns.insert(space, addr, hit.during.clone(), location);
-        }
-    }
-
-    /// Where the function at `addr` starts in its mapping, if all of it is one location. Functions are few enough
+    /// The addresses around `addr` that are one function, if all of it is one location. Functions are few enough
     /// for the processor's caches, and sampled addresses are not.
-    fn first_alike(&self, map: MapId, addr: ProcessAddr) -> Option<ProcessAddr> {
+    fn function_around(&self, map: MapId, addr: ProcessAddr) -> Option<Span<ProcessAddr>> {
         let verdicts = self.depth.is_by_function().then(|| self.replay.verdicts(map))?;
-        let (placed, distance) = verdicts.at(addr).ok()?;
-        let within = placed.addr(distance)?.since(placed.entry(distance).ok()?.span.start);
-        Some(ProcessAddr(addr.0 - within.min(distance)))
+        let verdict = verdicts.containing(addr)?;
+        verdict.outcome.as_ref().ok()?.function_around(verdict.span, addr)
     }
 
     /// Appends the locations at an address.
+    #[inline(always)]
     fn push(&mut self, mode: Mode, image: Option<ImageId>, addr: ProcessAddr, time: u64, stack: &mut Vec<u32>) {
-        let map = Timeline::space(mode, image).and_then(|space| self.cursor.map(space, addr, time));
+        match Timeline::space(mode, image).and_then(|space| self.recent.get(space, addr, time)) {
+            Some(location) => stack.push(location),
+            None => self.push_new(mode, image, addr, time, stack),
+        }
+    }
+
+    #[inline(never)]
+    fn push_new(&mut self, mode: Mode, image: Option<ImageId>, addr: ProcessAddr, time: u64, stack: &mut Vec<u32>) {
+        let space = Timeline::space(mode, image);
+        let hit = space.map(|space| self.cursor.hit(space, addr, time).clone());
+        let map = hit.as_ref().and_then(|hit| hit.owner);
+        let function = map.filter(|_| mode == Mode::User).and_then(|map| self.function_around(map, addr));
+        let alike = function.unwrap_or(Span::sized(addr, 1));
         let key = match map {
-            Some(map) if mode == Mode::User => (map, self.first_alike(map, addr).unwrap_or(addr)),
-            Some(map) => (map, addr),
+            Some(map) => (map, alike.start),
             // A broken frame pointer leads anywhere, and all such addresses are alike.
             None => (UNMAPPED[mode as usize], if mode == Mode::Kernel { addr } else { ProcessAddr(0) }),
         };
@@ -241,7 +239,13 @@ impl Builder<'_> {
                 *self.addresses.entry(key).or_insert((start, self.resolved.len() as u32))
             }
         };
-        stack.extend(self.resolved[start as usize..end as usize].iter().copied());
+        let locations = &self.resolved[start as usize..end as usize];
+        stack.extend(locations);
+        if let (&[location], Some(space), Some(hit @ Hit { owner: Some(_), .. })) = (locations, space, hit) {
+            let mut code = Lifetime { owner: Some(location), span: alike, during: 0..u64::MAX };
+            code.narrow(&hit);
+            self.recent.insert(space, addr, code);
+        }
     }
 
     /// Appends the start of a stack at a spot to `key`.
@@ -271,7 +275,7 @@ impl Builder<'_> {
             (key[start + 1], self.has_cuts) = (cut as u32, true);
         }
         for &(mode, addr) in &frames[1..] {
-            self.push_caller(mode, image, addr, time, key);
+            self.push(mode, image, addr, time, key);
         }
         self.frames = frames;
     }
@@ -316,7 +320,7 @@ pub(crate) fn build(
         _ => wanted.zip(times.as_ref()).map(|(wanted, all)| wanted.within(all)),
     };
     let has_callers = depth.callers && layouts.list.iter().any(Event::has_callers);
-    let (addresses, resolved, functions, threads, frames, programs, returns) = Default::default();
+    let (addresses, resolved, functions, threads, frames, programs, recent) = Default::default();
     let (cursor, finder, locations, contexts) =
         (replay.cursor(), Callers::new(replay), FxIndexSet::default(), FxIndexSet::default());
     let depth = Depth { callers: has_callers, ..depth };
@@ -335,7 +339,7 @@ pub(crate) fn build(
         resolved,
         functions,
         threads,
-        returns,
+        recent,
     };
     let total = |event: &Event| EventTotal {
         name: event.name.clone(),

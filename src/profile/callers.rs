@@ -3,7 +3,7 @@
 use super::Cut;
 use super::unwind::Unwinder;
 use crate::addr::{Address, ProcessAddr};
-use crate::perfdata::sample::{Sample, Stack};
+use crate::perfdata::sample::{Sample, Stack, chain};
 use crate::perfdata::{Fields, Mode};
 use crate::recording::Cursor;
 use crate::recording::timeline::ImageId;
@@ -19,16 +19,18 @@ pub(crate) type Frames = Vec<(Mode, ProcessAddr)>;
 
 /// Appends a call chain to `frames`, which has the sample's own address.
 #[inline]
-fn add_chain(frames: &mut Frames, chain: impl Iterator<Item = (Mode, ProcessAddr)>) {
+fn add_chain(frames: &mut Frames, entries: Fields<'_>, first: Mode) {
     let (own, mut previous) = (frames.last().map(|(mode, _)| *mode), None);
-    for (mode, addr) in chain {
+    for (mode, run) in chain(entries, first) {
         // Each mode's first address is where it was interrupted. The others are return
         // addresses, which may be past the end of a function that ends with a call.
+        let mut addrs = run.words().map(ProcessAddr);
         match previous.replace(mode) {
-            None if own == Some(mode) => {}
-            Some(before) if before == mode => frames.push((mode, addr.plus(u64::MAX))),
-            _ => frames.push((mode, addr)),
+            None if own == Some(mode) => _ = addrs.next(),
+            Some(before) if before == mode => {}
+            _ => frames.extend(addrs.next().map(|addr| (mode, addr))),
         }
+        frames.extend(addrs.map(|addr| (mode, addr.plus(u64::MAX))));
     }
 }
 
@@ -58,13 +60,13 @@ impl<'a> Callers<'a> {
         let stack = sample.stack();
         frames.clear();
         frames.push((sample.mode, sample.ip));
-        add_chain(frames, stack.chain(sample.mode));
+        add_chain(frames, stack.entries, sample.mode);
         if let Some(cookie) = stack.cookie() {
             // After an exec, the chain is the new program's.
             let deferred = self.replay.session.deferred.get(sample.tid, cookie);
             let deferred = deferred.filter(|(time, _)| cursor.image(sample.pid, sample.time.max(*time)) == image);
             let Some((_, chain)) = deferred else { return Some(Cut::Undelivered) };
-            add_chain(frames, crate::perfdata::sample::chain(Fields(chain), Mode::User));
+            add_chain(frames, Fields(chain), Mode::User);
         }
         if stack.calls().next().is_some() {
             add_branches(frames, &stack);

@@ -5,7 +5,7 @@ pub(crate) mod callers;
 mod counters;
 mod cut;
 pub(crate) mod filter;
-mod returns;
+mod recent;
 mod stacks;
 pub(crate) mod times;
 mod unwind;
