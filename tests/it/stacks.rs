@@ -59,6 +59,17 @@ fn without_a_table_a_frame_pointer_is_checked_and_no_caller_is_invented() {
 }
 
 #[test]
+fn eh_frame_with_and_without_the_linker_s_index() {
+    let lab = lab!("perf");
+    for (option, indexes) in [("--eh-frame-hdr", "1\n"), ("--no-eh-frame-hdr", "0\n")] {
+        lab.sh(&format!("cc -O2 -Wl,{option} $F/callers.c -o app"));
+        assert_eq!(lab.run("readelf -SW app | grep -c eh_frame_hdr").stdout, indexes);
+        profile(&lab, DWARF, "./app 300 stale");
+        assert_eq!(share(&lab, ";hot", "^app;_start;.*;main;middle;hot"), 100, "{option}");
+    }
+}
+
+#[test]
 fn debug_frame_beside_eh_frame_also_in_a_separate_file() {
     let lab = lab!("perf");
     let separate = "objcopy --only-keep-debug app app.debug; strip app; objcopy --add-gnu-debuglink=app.debug app";

@@ -2,7 +2,8 @@
 
 use super::machine::{Machine, Registers};
 use super::rule::{Row, Rule, Value};
-use crate::addr::{ElfAddr, Span, containing};
+use crate::addr::{Address, ElfAddr};
+use crate::elf::{Elf, Section};
 use crate::profile::Cut;
 use crate::symbols::Binary;
 use gimli::{BaseAddresses, CfaRule, CieOrFde, EndianSlice, LittleEndian, RegisterRule, UnwindContext, UnwindSection};
@@ -10,12 +11,14 @@ use std::cell::OnceCell;
 
 type Bytes<'a> = EndianSlice<'a, LittleEndian>;
 
-/// One section, and where in it the entry for each function is.
+/// Where each function starts, in order, and where in the section its entry is.
+type Index = Vec<(ElfAddr, usize)>;
+
 #[derive(Default)]
 struct Table {
     bytes: Vec<u8>,
     bases: BaseAddresses,
-    entries: Vec<(Span<ElfAddr>, usize)>,
+    entries: Index,
 }
 
 // Only Arm's tables have the instructions that the vendor is needed for.
@@ -33,7 +36,7 @@ fn debug_frame(bytes: &[u8]) -> gimli::DebugFrame<Bytes<'_>> {
     section
 }
 
-fn index<'a, S: UnwindSection<Bytes<'a>>>(section: S, bases: &BaseAddresses) -> Vec<(Span<ElfAddr>, usize)> {
+fn index<'a, S: UnwindSection<Bytes<'a>>>(section: S, bases: &BaseAddresses) -> Index {
     use gimli::UnwindOffset;
     let (mut entries, mut found, mut common) = (section.entries(bases), Vec::new(), rustc_hash::FxHashMap::default());
     while let Ok(Some(entry)) = entries.next() {
@@ -41,18 +44,33 @@ fn index<'a, S: UnwindSection<Bytes<'a>>>(section: S, bases: &BaseAddresses) -> 
         let entry = partial.parse(|section, bases, at| {
             common.entry(UnwindOffset::into(at)).or_insert_with(|| section.cie_from_offset(bases, at)).clone()
         });
-        found.extend(entry.map(|entry| (Span::sized(ElfAddr(entry.initial_address()), entry.len()), entry.offset())));
+        let entry = entry.ok().filter(|entry| entry.len() > 0);
+        found.extend(entry.map(|entry| (ElfAddr(entry.initial_address()), entry.offset())));
     }
-    found.retain(|(span, _)| !span.is_empty());
     found.sort_unstable();
     found
+}
+
+/// The index that the linker made, which saves reading every entry. A static program may have none.
+fn linked_index(elf: &Elf, frames: &Section) -> Option<Index> {
+    let section = elf.section(".eh_frame_hdr")?;
+    let (bytes, bases) = (elf.data(section).ok()?, BaseAddresses::default().set_eh_frame_hdr(section.addr.0));
+    let header = gimli::EhFrameHdr::new(&bytes, LittleEndian).parse(&bases, 8).ok()?;
+    let (table, mut found) = (header.table()?, Vec::new());
+    let mut rows = table.iter(&bases);
+    while let Some((start, entry)) = rows.next().ok()? {
+        let (start, entry) = (ElfAddr(start.direct().ok()?), ElfAddr(entry.direct().ok()?));
+        found.push(frames.in_memory().contains(entry).then(|| (start, entry.since(frames.addr) as usize))?);
+    }
+    found.is_sorted_by(|one, next| one.0 < next.0).then_some(found)
 }
 
 impl Table {
     fn of_eh_frame(binary: &Binary) -> Option<Self> {
         let (elf, section) = binary.elf().and_then(|elf| Some((elf, elf.section(".eh_frame")?)))?;
         let (bytes, bases) = (elf.data(section).ok()?, BaseAddresses::default().set_eh_frame(section.addr.0));
-        Some(Self { entries: index(eh_frame(&bytes), &bases), bytes, bases })
+        let entries = linked_index(elf, section).unwrap_or_else(|| index(eh_frame(&bytes), &bases));
+        Some(Self { bytes, bases, entries })
     }
 
     fn of_debug_frame(binary: &Binary) -> Option<Self> {
@@ -63,26 +81,26 @@ impl Table {
         let bases = BaseAddresses::default();
         let mut entries = index(debug_frame(&bytes), &bases);
         // A linker leaves the entries of the functions that it drops, at address 0.
-        entries.retain(|(span, _)| span.start.0 != 0 || binary.elf().is_none());
+        entries.retain(|(start, _)| start.0 != 0 || binary.elf().is_none());
         Some(Self { bytes, bases, entries })
     }
 
     fn rule<'a, S: UnwindSection<Bytes<'a>>>(&self, section: S, machine: Machine, addr: ElfAddr) -> Option<Rule> {
-        let &(_, offset) = containing(&self.entries, addr, |(span, _)| *span)?;
-        Some(self.read(section, offset, machine, addr).unwrap_or(Rule::Stop(Cut::WrongTable)))
+        let &(_, offset) = self.entries[..self.entries.partition_point(|(start, _)| *start <= addr)].last()?;
+        let entry = section.fde_from_offset(&self.bases, offset.into(), S::cie_from_offset).ok()?;
+        entry.contains(addr.0).then(|| self.read(section, entry, machine, addr).unwrap_or(Rule::Stop(Cut::WrongTable)))
     }
 
     fn read<'a, S: UnwindSection<Bytes<'a>>>(
         &self,
         section: S,
-        offset: usize,
+        entry: gimli::FrameDescriptionEntry<Bytes<'a>>,
         machine: Machine,
         addr: ElfAddr,
     ) -> gimli::Result<Rule> {
         /// Real expressions take a few bytes, and each address keeps a copy.
         const LONGEST: usize = 64;
-        let (entry, mut context) =
-            (section.fde_from_offset(&self.bases, offset.into(), S::cie_from_offset)?, UnwindContext::new());
+        let mut context = UnwindContext::new();
         let row = entry.unwind_info_for_address(&section, &self.bases, &mut context, addr.0)?;
         let link = entry.cie().return_address_register();
         if row.register(link).map_or(machine == Machine::X86, |rule| rule == RegisterRule::Undefined) {
