@@ -8,7 +8,6 @@ use crate::elf::Elf;
 use crate::limits;
 use crate::text::Name;
 use gimli::{AttributeValue, DwoId, Reader as _, RunTimeEndian, Section as _, SectionId};
-use rayon::prelude::*;
 use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -156,7 +155,7 @@ fn is_needed(inputs: &Inputs<'_>, text: &[Span<ElfAddr>]) -> bool {
     };
     let total = text.iter().map(|text| u128::from(text.len())).sum::<u128>();
     let named = inputs.named.iter().map(|named| u128::from(named.span.len())).sum::<u128>();
-    named < total * 9 / 10 || inputs.frames.par_iter().any(nameless)
+    named < total * 9 / 10 || inputs.open_frames().any(|frame| nameless(&frame))
 }
 
 pub(super) fn functions(inputs: &Inputs<'_>) -> Vec<Function<'static>> {

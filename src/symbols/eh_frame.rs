@@ -1,10 +1,9 @@
 //! Function bounds from unwind tables, which stripping leaves in place.
 
 use super::source::{Function, Inputs, Source};
-use crate::addr::{ElfAddr, Span, containing};
+use crate::addr::{ElfAddr, Span};
 use crate::elf::Elf;
 use gimli::{BaseAddresses, CieOrFde, EhFrame, UnwindSection};
-use rayon::prelude::*;
 
 /// Sorted, and without overlaps.
 pub(super) fn bounds(elf: &Elf) -> Vec<Span<ElfAddr>> {
@@ -29,9 +28,5 @@ pub(super) fn bounds(elf: &Elf) -> Vec<Span<ElfAddr>> {
 }
 
 pub(super) fn functions(inputs: &Inputs<'_>) -> Vec<Function<'static>> {
-    let named = |frame: &Span<ElfAddr>| {
-        containing(inputs.named, frame.start, |named| named.span).is_some_and(|named| named.span.covers(*frame))
-    };
-    let unnamed = inputs.frames.par_iter().filter(|frame| !named(frame));
-    unnamed.map(|&span| Function { span, name: Default::default(), source: Source::EhFrame }).collect()
+    inputs.open_frames().map(|span| Function { span, name: Default::default(), source: Source::EhFrame }).collect()
 }

@@ -108,3 +108,14 @@ pub(super) struct Inputs<'a> {
     /// What the sources so far have named, in address order.
     pub named: &'a [Function<'a>],
 }
+
+impl Inputs<'_> {
+    /// The frames that no one function covers.
+    pub fn open_frames(&self) -> impl Iterator<Item = Span<ElfAddr>> {
+        let mut named = self.named.iter().map(|function| function.span).peekable();
+        self.frames.iter().copied().filter(move |&frame| {
+            while named.next_if(|earlier| earlier.end <= frame.start).is_some() {}
+            named.peek().is_none_or(|function| !function.covers(frame))
+        })
+    }
+}
