@@ -5,11 +5,12 @@ use crate::env::Env;
 use crate::error::{Context, Result};
 use crate::id::Digest;
 use crate::observe::Observation;
-use crate::placement::Placement;
+use crate::placement::{Placement, distinct};
 use crate::process::Process;
 use crate::store::perf_map::{self, Access};
 use crate::symbols::{Binary, map_file};
 use crate::sys::atomic::{Draft, Output, cannot_write, write_output};
+use rayon::prelude::*;
 use serde::Serialize;
 use std::io::{self, Write};
 use std::path::Path;
@@ -45,6 +46,8 @@ impl MapContent {
     }
 
     pub fn write(&self, env: &Env, out: &mut dyn Write) -> io::Result<()> {
+        let binaries = distinct(self.0.iter().map(|(_, placed)| placed));
+        binaries.par_iter().for_each(|placed| _ = env.shown(&placed.binary));
         let mut text = Vec::with_capacity(320 << 10);
         let mut functions =
             self.0.iter().flat_map(|(span, placed)| placed.functions(env.shown(&placed.binary), *span)).peekable();

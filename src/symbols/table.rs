@@ -187,11 +187,6 @@ impl SymbolTable {
     pub fn decode(blob: &crate::blob::Blob) -> Option<Self> {
         let count = u64::from_le_bytes(*blob.read(0, 8).ok()?.first_chunk()?);
         let head = blob.read(8, count.checked_mul(ENCODED_ENTRY as u64)?).ok()?;
-        let names = blob.slice(8 + head.len() as u64, u64::MAX);
-        let (mut names, mut sum) = (names.read(0, names.len()).ok()?, crc32fast::Hasher::new());
-        let stored = names.split_off(names.len().checked_sub(4)?);
-        [&count.to_le_bytes()[..], &head, &names].iter().for_each(|part| sum.update(part));
-        let names = String::from_utf8(names).ok().filter(|_| stored == sum.finalize().to_le_bytes())?;
         let (mut entries, mut name_at, mut last_end) = (Vec::with_capacity(count as usize), 0u32, ElfAddr(0));
         for entry in head.chunks_exact(ENCODED_ENTRY) {
             let addr = |at: usize| Some(ElfAddr(u64::from_le_bytes(*entry[at..].first_chunk()?)));
@@ -203,6 +198,15 @@ impl SymbolTable {
             entries.push(Entry { span, source: *Source::ALL.get(usize::from(entry[20]))?, part: 0, name_at, name_len });
             (name_at, last_end) = (name_at.checked_add(name_len)?, span.end);
         }
+        let (names, mut sum) = (blob.slice(8 + head.len() as u64, u64::MAX), crc32fast::Hasher::new());
+        sum.update(&count.to_le_bytes());
+        sum.update(&head);
+        // The names take its place in memory.
+        drop(head);
+        let mut names = names.read(0, names.len()).ok()?;
+        let stored = names.split_off(names.len().checked_sub(4)?);
+        sum.update(&names);
+        let names = String::from_utf8(names).ok().filter(|_| stored == sum.finalize().to_le_bytes())?;
         (name_at as usize == names.len()).then(|| Self { entries, names: vec![names] })
     }
 }
