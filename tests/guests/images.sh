@@ -40,10 +40,11 @@ boot() {
       < /dev/null >> "$work/serial" &
     for _ in {1..120}; do
       if grep -q booted "$work/serial"; then break 2; fi
+      kill -0 $! 2> /dev/null || break
       sleep 1
     done
     echo "== the kernel did not reach its first process"
-    kill $! || true
+    kill $! 2> /dev/null || true
     wait $! || true
   done
   tail -n +1 -f --pid=$! "$work/serial" | sed -u 's/\r//' | tee "$work/console"
