@@ -16,72 +16,69 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 //!
-//! Map files, recordings and reports are the job of the `perfmap-gen` program.
+//! A [`Symbolizer`] does all that the library offers:
+//!
+//! | Method | Gives |
+//! |---|---|
+//! | [`Symbolizer::function`] | The name of the function at an address |
+//! | [`Symbolizer::resolve`] | That name, with the binary, the offset, and whether the name is proven |
+//! | [`Symbolizer::frames`] | The inlined calls and the source lines at an address |
+//! | [`Symbolizer::write_map`] | A map file in perf's format, with all of the process's functions |
+//!
+//! When a whole operation fails, the [`Error`] has an [`ErrorKind`] to match on.
+//!
+//! Recordings and reports are the job of the `perfmap-gen` program. With `default-features = false`, Cargo builds
+//! neither its command line nor its flame graphs, nor TLS. The feature `debuginfod` then brings back the fetching of
+//! debug files from the servers in `DEBUGINFOD_URLS`.
 
-// Each group imports only from itself and the groups above it.
-mod addr;
-mod blob;
-mod error;
-mod id;
-mod lifetime;
-mod limits;
-mod log;
-mod mapping;
-mod proof;
-mod reason;
-mod sync;
+// Much of each module serves only the program.
+#![cfg_attr(not(feature = "cli"), allow(dead_code, unused_imports))]
+
+// Each module imports only from those above it. The blank lines keep rustfmt from sorting them.
+mod base;
+
 mod sys;
-mod text;
-
-mod demangle;
-mod elf;
-mod perfdata;
 
 mod symbols;
 
-mod history;
-mod jit;
-mod module;
-mod placement;
-mod recording;
+mod perfdata;
 
-mod replay;
+mod runtimes;
 
-mod process;
+mod resolve;
+
+#[cfg(feature = "cli")]
+mod unwind;
+
+mod proc;
 
 mod store;
 
-mod locate;
+mod capture;
 
-mod env;
+#[cfg(feature = "cli")]
+mod inject;
 
-mod observe;
+#[cfg(feature = "cli")]
+mod report;
 
-mod follow;
+#[cfg(feature = "cli")]
+mod commands;
 
-mod evidence;
-
-mod profile;
-mod stock_perf;
-
-mod output;
-mod watch;
-
-mod ops;
-
-#[doc(hidden)]
-pub mod cli;
 mod symbolizer;
 
 #[cfg(any(test, fuzzing))]
-#[doc(hidden)]
-pub mod fuzzing;
-#[cfg(test)]
-mod simulation;
+mod testing;
 
-pub use addr::ProcessAddr;
-pub use demangle::Demangle;
-pub use error::Error;
-pub use reason::Reason;
-pub use symbolizer::{Options, Symbolizer};
+pub use base::addr::ProcessAddr;
+pub use base::error::{Error, ErrorKind};
+pub use base::reason::Reason;
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub use commands::cli;
+pub use symbolizer::{Options, ResolvedAddr, Symbolizer};
 pub use symbols::Frame;
+pub use symbols::demangle::Demangle;
+#[cfg(any(test, fuzzing))]
+#[doc(hidden)]
+pub use testing::fuzzing;

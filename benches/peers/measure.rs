@@ -2,6 +2,14 @@
 
 use crate::support::Lab;
 use std::time::Instant;
+use std::{fmt, fs};
+
+/// A script that empties the store and perf's cache, and removes the last output.
+pub const FRESH: &str = "rm -rf home/.local home/.debug out";
+
+const MOST_RUNS: usize = 7;
+/// A contender that has taken this many seconds in all is not run again.
+const ENOUGH_SECONDS: f64 = 8.0;
 
 #[derive(Clone, Copy)]
 pub struct Cost {
@@ -15,19 +23,31 @@ pub type Contender<'a> = (&'a str, &'a str, &'a str);
 fn once(lab: &Lab, prepare: &str, command: &str) -> Cost {
     // Dirty pages from one contender must not be written back in another's time.
     lab.sh(&format!("{prepare}\nsync"));
-    let script =
-        format!("start=$EPOCHREALTIME; env time -o memory -f %M {command}; echo $start $EPOCHREALTIME > clock");
+    let script = format!(
+        "start=$EPOCHREALTIME; env time -o memory -f %M {command}; echo $start $EPOCHREALTIME > clock"
+    );
     lab.sh(&script);
-    let clock: Vec<f64> = lab.read("clock").split_whitespace().map(|time| time.parse().unwrap()).collect();
-    Cost { seconds: clock[1] - clock[0], megabytes: lab.read("memory").trim().parse::<f64>().unwrap() / 1024.0 }
+    let clock: Vec<f64> = lab
+        .read("clock")
+        .split_whitespace()
+        .map(|time| time.parse().unwrap())
+        .collect();
+    Cost {
+        seconds: clock[1] - clock[0],
+        megabytes: lab.read("memory").trim().parse::<f64>().unwrap() / 1024.0,
+    }
 }
 
 /// Runs the contenders in turn, up to seven times, and prints each one's median beside the first's.
-pub fn compare<const N: usize>(lab: &Lab, title: &str, contenders: [Contender<'_>; N]) -> [Cost; N] {
+pub fn compare<const N: usize>(
+    lab: &Lab,
+    title: &str,
+    contenders: [Contender<'_>; N],
+) -> [Cost; N] {
     let mut runs = [const { Vec::<Cost>::new() }; N];
-    for _ in 0..7 {
+    for _ in 0..MOST_RUNS {
         for ((_, prepare, command), runs) in contenders.iter().zip(&mut runs) {
-            if runs.iter().map(|cost| cost.seconds).sum::<f64>() < 8.0 {
+            if runs.iter().map(|cost| cost.seconds).sum::<f64>() < ENOUGH_SECONDS {
                 runs.push(once(lab, prepare, command));
             }
         }
@@ -38,22 +58,40 @@ pub fn compare<const N: usize>(lab: &Lab, title: &str, contenders: [Contender<'_
     });
     println!("\n{title}");
     for ((name, ..), cost) in contenders.iter().zip(costs) {
-        let (time, memory) = (cost.seconds / costs[0].seconds, cost.megabytes / costs[0].megabytes);
-        println!("  {name:<44} {:8.3} s {time:7.2}x {:7.0} MB {memory:6.2}x", cost.seconds, cost.megabytes);
+        let time = cost.seconds / costs[0].seconds;
+        let memory = cost.megabytes / costs[0].megabytes;
+        println!(
+            "  {name:<44} {:8.3} s {time:7.2}x {:7.0} MB {memory:6.2}x",
+            cost.seconds, cost.megabytes
+        );
     }
     costs
 }
 
+/// The CPU time that a process's living threads have used.
+fn cpu_nanoseconds(pid: u32) -> f64 {
+    let mut total = 0.0;
+    for task in fs::read_dir(format!("/proc/{pid}/task")).unwrap().flatten() {
+        if let Ok(stat) = fs::read_to_string(task.path().join("schedstat")) {
+            total += stat.split(' ').next().unwrap().parse::<f64>().unwrap();
+        }
+    }
+    total
+}
+
 /// A process's share of one core over `work`, in percent.
 pub fn load(pid: u32, work: impl FnOnce()) -> f64 {
-    let nanoseconds = || -> f64 {
-        let tasks = std::fs::read_dir(format!("/proc/{pid}/task")).unwrap().flatten();
-        let stats = tasks.filter_map(|task| std::fs::read_to_string(task.path().join("schedstat")).ok());
-        stats.map(|stat| stat.split(' ').next().unwrap().parse::<f64>().unwrap()).sum()
-    };
-    let (before, start) = (nanoseconds(), Instant::now());
+    let before = cpu_nanoseconds(pid);
+    let start = Instant::now();
     work();
-    (nanoseconds() - before) / start.elapsed().as_secs_f64() / 1e7
+    (cpu_nanoseconds(pid) - before) / start.elapsed().as_secs_f64() / 1e7
+}
+
+/// The same over the next few seconds.
+pub fn load_over(lab: &Lab, pid: u32, seconds: u32) -> f64 {
+    load(pid, || {
+        lab.sh(&format!("sleep {seconds}"));
+    })
 }
 
 #[derive(Clone, Copy)]
@@ -62,17 +100,22 @@ pub struct Footprint {
     pub descriptors: usize,
 }
 
-impl std::fmt::Display for Footprint {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "{:.1} MB, {} descriptors", self.megabytes, self.descriptors)
+impl fmt::Display for Footprint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "{:.1} MB, {} descriptors",
+            self.megabytes, self.descriptors
+        )
     }
 }
 
 pub fn footprint(pid: u32) -> Footprint {
-    let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
-    let resident: f64 = status.split("VmRSS:").nth(1).unwrap().split_whitespace().next().unwrap().parse().unwrap();
+    let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
+    let (_, rest) = status.split_once("VmRSS:").unwrap();
+    let kilobytes: f64 = rest.split_whitespace().next().unwrap().parse().unwrap();
     Footprint {
-        megabytes: resident / 1024.0,
-        descriptors: std::fs::read_dir(format!("/proc/{pid}/fd")).unwrap().count(),
+        megabytes: kilobytes / 1024.0,
+        descriptors: fs::read_dir(format!("/proc/{pid}/fd")).unwrap().count(),
     }
 }

@@ -4,8 +4,54 @@ use crate::measure::{Footprint, footprint, load};
 use crate::support::{BOXED, Lab, Running, Score};
 use std::time::{Duration, Instant};
 
-const STORES: [&str; 2] = ["steady", "killed"];
+/// The run is cut into this many periods, so that the cost of a late one can be compared with that of an early one.
 const PERIODS: usize = 6;
+
+/// What goes wrong during a round.
+#[derive(Clone, Copy, PartialEq)]
+enum Trouble {
+    Kill,
+    FullDisk,
+    None,
+}
+
+/// How well the names from one sidecar's store match the truth.
+#[derive(Default)]
+struct StoreScore {
+    native: Score,
+    jit: Score,
+}
+
+#[derive(Default)]
+struct Scores {
+    steady: StoreScore,
+    killed: StoreScore,
+}
+
+impl StoreScore {
+    /// Injects the recording of round `number` from this store alone, and scores its samples.
+    fn add_round(&mut self, lab: &Lab, store: &str, number: usize) {
+        lab.sh(&format!(
+            "rm -rf home/.debug; perfmap-gen inject -q --store {store}/s -o fixed.data"
+        ));
+        let hot_functions = [format!("major{number}"), format!("minor{number}")];
+        for (comm, addr, function, library) in lab.rows("-i fixed.data") {
+            // These have the same name in every round, so they would not show a mix-up.
+            let is_in_every_build =
+                ["caller", "main", "clock_gettime@plt"].contains(&function.as_str());
+            let is_jit = ["JIT", "anon", "/perf-"]
+                .iter()
+                .any(|part| library.contains(part));
+            if comm == "app" && library.contains("/app") && !is_in_every_build {
+                self.native
+                    .add(&function, hot_functions.contains(&function));
+            } else if comm == "reuse" && is_jit {
+                let truth = format!("gen_{}", addr % 4096 / 16);
+                self.jit.add(&function, function == truth);
+            }
+        }
+    }
+}
 
 fn watch(lab: &Lab, store: &str) -> Running {
     lab.spawn(&format!(
@@ -14,19 +60,32 @@ fn watch(lab: &Lab, store: &str) -> Running {
 }
 
 /// Records a deleted program and a JIT with stock perf, ends them, and scores each store's names.
-fn round(lab: &Lab, number: usize, killed: &mut Running, scores: &mut [[Score; 2]; 2]) -> &'static str {
-    let trouble = ["kill", "full disk", "", ""][fastrand::usize(..4)];
-    lab.sh(&format!("cc -O1 -DMAJOR=major{number} -DMINOR=minor{number} $F/split.c -o app"));
-    if trouble == "full disk" {
-        lab.sh("for disk in steady killed; do cat /dev/zero > $disk/fill 2> /dev/null || true; done");
+fn round(lab: &Lab, number: usize, killed: &mut Running, scores: &mut Scores) -> Trouble {
+    let trouble = [
+        Trouble::Kill,
+        Trouble::FullDisk,
+        Trouble::None,
+        Trouble::None,
+    ][fastrand::usize(..4)];
+    lab.sh(&format!(
+        "cc -O1 -DMAJOR=major{number} -DMINOR=minor{number} $F/split.c -o app"
+    ));
+    if trouble == Trouble::FullDisk {
+        lab.sh(
+            "for disk in steady killed; do cat /dev/zero > $disk/fill 2> /dev/null || true; done",
+        );
     }
-    let (app, jit) =
-        (lab.start("./app"), lab.start(&format!("{BOXED} $PWD/reuse {} 60000", ["map", "dump"][number % 2])));
-    let pids = format!("{},{}", app.pid, jit.family().pop().unwrap());
-    let mut perf =
-        lab.spawn(&format!("rm app; exec $PERF record $SAMPLING -F 499 -B -o perf.data -p {pids} -- sleep 2"));
+    let app = lab.start("./app");
+    let jit = lab.start(&format!(
+        "{BOXED} $PWD/reuse {} 60000",
+        ["map", "dump"][number % 2]
+    ));
+    let pids = format!("{},{}", app.pid, jit.innermost());
+    let mut perf = lab.spawn(&format!(
+        "rm app; exec $PERF record $SAMPLING -F 499 -B -o perf.data -p {pids} -- sleep 2"
+    ));
     std::thread::sleep(Duration::from_millis(fastrand::u64(..1500)));
-    if trouble == "kill" {
+    if trouble == Trouble::Kill {
         killed.stop("KILL");
         std::thread::sleep(Duration::from_millis(fastrand::u64(..500)));
         *killed = watch(lab, "killed");
@@ -35,37 +94,27 @@ fn round(lab: &Lab, number: usize, killed: &mut Running, scores: &mut [[Score; 2
     lab.sh("rm -f */fill; sleep 1");
     drop((app, jit));
     lab.sh("sleep 2");
-    for (store, [native, jit]) in STORES.iter().zip(scores) {
-        lab.sh(&format!("rm -rf home/.debug; perfmap-gen inject -q --store {store}/s -o fixed.data"));
-        for (comm, addr, function, library) in lab.rows("-i fixed.data") {
-            if comm == "app"
-                && library.contains("/app")
-                && !["caller", "main", "clock_gettime@plt"].contains(&&*function)
-            {
-                native.add(&function, [format!("major{number}"), format!("minor{number}")].contains(&function));
-            } else if comm == "reuse" && ["JIT", "anon", "/perf-"].iter().any(|part| library.contains(part)) {
-                jit.add(&function, function == format!("gen_{}", addr % 4096 / 16));
-            }
-        }
-    }
+    scores.steady.add_round(lab, "steady", number);
+    scores.killed.add_round(lab, "killed", number);
     trouble
 }
 
-/// Of each figure by itself: descriptors come and go with the looks that wait to be saved, and memory does not.
+/// The median of each figure by itself, since descriptors come and go with the scans that wait to be saved, and memory
+/// does not.
 fn median(mut all: Vec<Footprint>) -> Footprint {
     all.sort_by(|a, b| a.megabytes.total_cmp(&b.megabytes));
     let megabytes = all[all.len() / 2].megabytes;
     all.sort_by_key(|one| one.descriptors);
-    Footprint { megabytes, descriptors: all[all.len() / 2].descriptors }
+    Footprint {
+        megabytes,
+        descriptors: all[all.len() / 2].descriptors,
+    }
 }
 
 pub fn run(lab: &Lab) {
-    assert!(
-        std::env::var_os("SOAK_MINUTES").is_some(),
-        "start it with tests/soak, which gives it namespaces of its own"
-    );
-    let period =
-        Duration::from_secs(60 * std::env::var("SOAK_MINUTES").unwrap().parse::<u64>().unwrap()) / PERIODS as u32;
+    let minutes = std::env::var("SOAK_MINUTES")
+        .expect("start it with tests/soak, which gives it namespaces of its own");
+    let period = Duration::from_secs(60 * minutes.parse::<u64>().unwrap()) / PERIODS as u32;
     fastrand::seed(1);
     lab.sh("cc -O1 $F/reuse.c -o reuse; cc -O1 -static $F/split.c -o job
         for disk in steady killed; do mkdir $disk; mount -t tmpfs -o size=512m,mode=700 none $disk; done");
@@ -74,11 +123,15 @@ pub fn run(lab: &Lab) {
         lab.spawn(&format!("while true; do {BOXED} $PWD/reuse map+fork 300; sleep 2; done > /dev/null")),
         lab.spawn("exec node --perf-basic-prof -e 'let n = 0; setInterval(() => { const f = new Function(`for (let i = 0; i < 2e5; i++); return ${n++}`); f(), f() }, 100)'"),
     ];
-    let (mut steady, mut killed) = (watch(lab, "steady"), watch(lab, "killed"));
+    let mut steady = watch(lab, "steady");
+    let mut killed = watch(lab, "killed");
     steady.wait_for("watching", 1);
-    let (mut scores, mut troubles, mut costs) = (Default::default(), Vec::new(), Vec::new());
+    let mut scores = Scores::default();
+    let mut troubles = Vec::new();
+    let mut costs = Vec::new();
     for _ in 0..PERIODS {
-        let (end, mut footprints) = (Instant::now() + period, Vec::new());
+        let end = Instant::now() + period;
+        let mut footprints = Vec::new();
         let share = load(steady.pid, || {
             while Instant::now() < end {
                 troubles.push(round(lab, troubles.len(), &mut killed, &mut scores));
@@ -87,23 +140,36 @@ pub fn run(lab: &Lab) {
         });
         let middle = median(footprints);
         let size = lab.sh("du -sm --apparent-size steady/s | cut -f1").stdout;
-        println!("{share:.2}% of a core, {middle}, a store of {} MB", size.trim());
+        println!(
+            "{share:.2}% of a core, {middle}, a store of {} MB",
+            size.trim()
+        );
         costs.push((share, middle));
     }
     drop((churn, killed));
     assert_eq!(steady.stop("TERM"), 0, "{}", steady.log());
-    let count = |kind: &str| troubles.iter().filter(|trouble| **trouble == kind).count();
-    println!("{} rounds, {} kills, {} full disks", troubles.len(), count("kill"), count("full disk"));
-    print!("{}", lab.sh("grep -v '^#' steady.prom; umount steady killed").stdout);
-    println!("Native code and then JIT code, by the steady sidecar and then by the other:");
-    for ([native, jit], least) in scores.iter().zip([(99.0, 90.0), (90.0, 70.0)]) {
-        native.assert(least.0, 0.0);
-        jit.assert(least.1, 0.2);
-    }
-    let ((early_share, early), (share, late)) = (costs[1], costs[PERIODS - 1]);
-    assert!(
-        share <= 1.5 * early_share
-            && late.megabytes <= 1.25 * early.megabytes
-            && late.descriptors <= early.descriptors + 16
+    let count = |kind: Trouble| troubles.iter().filter(|trouble| **trouble == kind).count();
+    println!(
+        "{} rounds, {} kills, {} full disks",
+        troubles.len(),
+        count(Trouble::Kill),
+        count(Trouble::FullDisk)
     );
+    print!(
+        "{}",
+        lab.sh("grep -v '^#' steady.prom; umount steady killed")
+            .stdout
+    );
+    println!("Native code and then JIT code, by the steady sidecar and then by the other:");
+    scores.steady.native.assert(99.0);
+    scores.steady.jit.assert(90.0);
+    scores.killed.native.assert(90.0);
+    scores.killed.jit.assert(70.0);
+
+    // The first period is left out, as a warm-up.
+    let (early_share, early) = costs[1];
+    let (late_share, late) = costs[PERIODS - 1];
+    assert!(late_share <= 1.5 * early_share);
+    assert!(late.megabytes <= 1.25 * early.megabytes);
+    assert!(late.descriptors <= early.descriptors + 16);
 }

@@ -1,4 +1,4 @@
-# Keeps snapshots and maps of every process on each node. Record with the node's perf, then run
+# Keeps snapshots of every process on each node. Record with the node's perf, then run
 # `inject` as root on the node, with --store /var/lib/perfmap-gen.
 # The namespace must allow the "privileged" Pod Security level, for hostPID and hostPath.
 apiVersion: apps/v1
@@ -19,7 +19,7 @@ spec:
         - {operator: Exists, effect: NoSchedule}
       containers:
         - name: perfmap-gen
-          image: registry.example/perfmap-gen:0.1.0
+          image: registry.example/perfmap-gen:0.2.0
           args: [watch, --all, --max-size, 5G, --metrics-file, /metrics/perfmap-gen.prom]
           env:
             # Makes /var/lib/perfmap-gen the store, for commands from `kubectl exec` too.
@@ -30,7 +30,8 @@ spec:
             readOnlyRootFilesystem: true
             capabilities:
               drop: [ALL]
-              add: [SYS_PTRACE, DAC_READ_SEARCH, CHECKPOINT_RESTORE, PERFMON, SYSLOG]
+              # The last two give each map to its process's user, whose runtime may need to replace it.
+              add: [SYS_PTRACE, DAC_READ_SEARCH, CHECKPOINT_RESTORE, PERFMON, SYSLOG, CHOWN, FOWNER]
             # The default profile denies reading the /proc entries of processes outside it.
             # This field needs Kubernetes 1.30.
             appArmorProfile: {type: Unconfined}

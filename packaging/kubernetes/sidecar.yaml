@@ -13,11 +13,11 @@ spec:
     - name: app
       image: registry.example/app:1.0
     - name: perfmap-gen
-      image: registry.example/perfmap-gen:0.1.0
+      image: registry.example/perfmap-gen:0.2.0
       # No maps, because no perf reads this container's /tmp.
       args: [watch, --all, --no-map, --max-size, 1G]
       env:
-        # The store is a folder inside the volume. The emptyDir itself would be refused, because
+        # The store is a directory inside the volume. The emptyDir itself would be refused, because
         # anyone can write to it. Commands from `kubectl exec` inherit this.
         - {name: XDG_STATE_HOME, value: /state}
         - {name: HOME, value: /state}

@@ -1,51 +1,123 @@
-//! The events of a recording, which decide the layout of its records.
+//! The events of a recording. Each has a `perf_event_attr`, which decides the layout of its records.
 
-use super::{Fields, Raw};
+use super::fields::{Fields, pair};
+use super::raw::{RECORD_HEADER_SIZE, RawRecord, kind};
+use field::*;
+use perf_event_open_sys::bindings as abi;
 use rustc_hash::FxHashMap;
 
-/// The bits of `sample_type`.
+/// The bits of `sample_type`, each of which adds a field to a sample.
 pub(crate) mod field {
-    pub const IP: u64 = 1;
-    pub const TID: u64 = 1 << 1;
-    pub const TIME: u64 = 1 << 2;
-    pub const ADDR: u64 = 1 << 3;
-    pub const READ: u64 = 1 << 4;
-    pub const CALLCHAIN: u64 = 1 << 5;
-    pub const ID: u64 = 1 << 6;
-    pub const CPU: u64 = 1 << 7;
-    pub const PERIOD: u64 = 1 << 8;
-    pub const STREAM_ID: u64 = 1 << 9;
-    pub const RAW: u64 = 1 << 10;
-    pub const BRANCH_STACK: u64 = 1 << 11;
-    pub const REGS_USER: u64 = 1 << 12;
-    pub const STACK_USER: u64 = 1 << 13;
-    pub const IDENTIFIER: u64 = 1 << 16;
-}
-use field::*;
+    use perf_event_open_sys::bindings as abi;
 
-/// The generic events: type, config and perf's names for each, the usual one first.
-pub(crate) const GENERIC: [(u32, u64, &[&str]); 20] = [
-    (0, 0, &["cycles", "cpu-cycles"]),
-    (0, 1, &["instructions"]),
-    (0, 2, &["cache-references"]),
-    (0, 3, &["cache-misses"]),
-    (0, 4, &["branches", "branch-instructions"]),
-    (0, 5, &["branch-misses"]),
-    (0, 6, &["bus-cycles"]),
-    (0, 7, &["stalled-cycles-frontend"]),
-    (0, 8, &["stalled-cycles-backend"]),
-    (0, 9, &["ref-cycles"]),
-    (1, 0, &["cpu-clock"]),
-    (1, 1, &["task-clock"]),
-    (1, 2, &["page-faults", "faults"]),
-    (1, 3, &["context-switches", "cs"]),
-    (1, 4, &["cpu-migrations", "migrations"]),
-    (1, 5, &["minor-faults"]),
-    (1, 6, &["major-faults"]),
-    (1, 7, &["alignment-faults"]),
-    (1, 8, &["emulation-faults"]),
-    (1, 9, &["dummy"]),
+    pub const IP: u64 = abi::PERF_SAMPLE_IP as u64;
+    pub const TID: u64 = abi::PERF_SAMPLE_TID as u64;
+    pub const TIME: u64 = abi::PERF_SAMPLE_TIME as u64;
+    pub const ADDR: u64 = abi::PERF_SAMPLE_ADDR as u64;
+    pub const READ: u64 = abi::PERF_SAMPLE_READ as u64;
+    pub const CALLCHAIN: u64 = abi::PERF_SAMPLE_CALLCHAIN as u64;
+    pub const ID: u64 = abi::PERF_SAMPLE_ID as u64;
+    pub const CPU: u64 = abi::PERF_SAMPLE_CPU as u64;
+    pub const PERIOD: u64 = abi::PERF_SAMPLE_PERIOD as u64;
+    pub const STREAM_ID: u64 = abi::PERF_SAMPLE_STREAM_ID as u64;
+    pub const RAW: u64 = abi::PERF_SAMPLE_RAW as u64;
+    pub const BRANCH_STACK: u64 = abi::PERF_SAMPLE_BRANCH_STACK as u64;
+    pub const REGS_USER: u64 = abi::PERF_SAMPLE_REGS_USER as u64;
+    pub const STACK_USER: u64 = abi::PERF_SAMPLE_STACK_USER as u64;
+    pub const IDENTIFIER: u64 = abi::PERF_SAMPLE_IDENTIFIER as u64;
+}
+
+/// The offsets of the fields of a `perf_event_attr`.
+mod offset {
+    pub const TYPE: usize = 0;
+    pub const CONFIG: usize = 8;
+    pub const SAMPLE_PERIOD: usize = 16;
+    pub const SAMPLE_TYPE: usize = 24;
+    pub const READ_FORMAT: usize = 32;
+    pub const FLAGS: usize = 40;
+    pub const BRANCH_SAMPLE_TYPE: usize = 72;
+    pub const SAMPLE_REGS_USER: usize = 80;
+    /// The low half of this word is `sample_stack_user`, and the high half is `clockid`.
+    pub const STACK_AND_CLOCKID: usize = 88;
+}
+
+/// Its one-bit fields.
+mod flag {
+    pub const INHERIT: u64 = 1 << 1;
+    pub const EXCLUDE_USER: u64 = 1 << 4;
+    pub const EXCLUDE_KERNEL: u64 = 1 << 5;
+    pub const FREQ: u64 = 1 << 10;
+    pub const SAMPLE_ID_ALL: u64 = 1 << 18;
+    pub const USE_CLOCKID: u64 = 1 << 25;
+    pub const DEFER_CALLCHAIN: u64 = 1 << 38;
+}
+
+/// An event's type, its config, and perf's names for it, of which the usual one is first.
+type GenericEvent = (u32, u64, &'static [&'static str]);
+
+const fn hardware(config: u32, names: &'static [&'static str]) -> GenericEvent {
+    (abi::PERF_TYPE_HARDWARE, config as u64, names)
+}
+
+const fn software(config: u32, names: &'static [&'static str]) -> GenericEvent {
+    (abi::PERF_TYPE_SOFTWARE, config as u64, names)
+}
+
+/// The events that have the same numbers on every machine.
+pub(crate) const GENERIC: [GenericEvent; 20] = [
+    hardware(abi::PERF_COUNT_HW_CPU_CYCLES, &["cycles", "cpu-cycles"]),
+    hardware(abi::PERF_COUNT_HW_INSTRUCTIONS, &["instructions"]),
+    hardware(abi::PERF_COUNT_HW_CACHE_REFERENCES, &["cache-references"]),
+    hardware(abi::PERF_COUNT_HW_CACHE_MISSES, &["cache-misses"]),
+    hardware(
+        abi::PERF_COUNT_HW_BRANCH_INSTRUCTIONS,
+        &["branches", "branch-instructions"],
+    ),
+    hardware(abi::PERF_COUNT_HW_BRANCH_MISSES, &["branch-misses"]),
+    hardware(abi::PERF_COUNT_HW_BUS_CYCLES, &["bus-cycles"]),
+    hardware(
+        abi::PERF_COUNT_HW_STALLED_CYCLES_FRONTEND,
+        &["stalled-cycles-frontend"],
+    ),
+    hardware(
+        abi::PERF_COUNT_HW_STALLED_CYCLES_BACKEND,
+        &["stalled-cycles-backend"],
+    ),
+    hardware(abi::PERF_COUNT_HW_REF_CPU_CYCLES, &["ref-cycles"]),
+    software(abi::PERF_COUNT_SW_CPU_CLOCK, &["cpu-clock"]),
+    software(abi::PERF_COUNT_SW_TASK_CLOCK, &["task-clock"]),
+    software(abi::PERF_COUNT_SW_PAGE_FAULTS, &["page-faults", "faults"]),
+    software(
+        abi::PERF_COUNT_SW_CONTEXT_SWITCHES,
+        &["context-switches", "cs"],
+    ),
+    software(
+        abi::PERF_COUNT_SW_CPU_MIGRATIONS,
+        &["cpu-migrations", "migrations"],
+    ),
+    software(abi::PERF_COUNT_SW_PAGE_FAULTS_MIN, &["minor-faults"]),
+    software(abi::PERF_COUNT_SW_PAGE_FAULTS_MAJ, &["major-faults"]),
+    software(abi::PERF_COUNT_SW_ALIGNMENT_FAULTS, &["alignment-faults"]),
+    software(abi::PERF_COUNT_SW_EMULATION_FAULTS, &["emulation-faults"]),
+    software(abi::PERF_COUNT_SW_DUMMY, &["dummy"]),
 ];
+
+/// The name of an event until the recording gives it another.
+fn default_name(event_type: u32, config: u64, flags: u64) -> String {
+    let modifier = if flags & flag::EXCLUDE_USER != 0 {
+        ":k"
+    } else if flags & flag::EXCLUDE_KERNEL != 0 {
+        ":u"
+    } else {
+        ""
+    };
+    for (generic_type, generic_config, names) in GENERIC {
+        if generic_type == event_type && generic_config == config {
+            return format!("{}{modifier}", names[0]);
+        }
+    }
+    format!("event {event_type}:{config:#x}{modifier}")
+}
 
 #[derive(Clone, Default)]
 pub(crate) struct Event {
@@ -67,55 +139,62 @@ pub(crate) struct Event {
     pub is_inherited: bool,
     /// The bytes of a sample between its time and its period.
     pub(super) gap: usize,
+    /// Whether the user-space part of a call chain may come in a record of its own.
     defers_chains: bool,
+    /// Whether records that are no samples end with some of a sample's fields, such as the thread and the time.
     has_trailer: bool,
 }
 
 impl Event {
+    /// Older versions of `perf_event_attr` are shorter. The fields that they lack count as zero.
     pub fn parse(attr: &[u8]) -> Self {
         let word = |offset| Fields(attr).at(offset).u64().unwrap_or(0);
-        let (kind, config, flags) = (word(0) as u32, word(8), word(40));
-        let flag = |bit: u32| flags >> bit & 1 != 0;
-        let generic = GENERIC.iter().find(|generic| (generic.0, generic.1) == (kind, config));
-        let name = generic.map_or_else(|| format!("event {kind}:{config:#x}"), |generic| generic.2[0].into());
+        let event_type = word(offset::TYPE) as u32;
+        let config = word(offset::CONFIG);
+        let sample_type = word(offset::SAMPLE_TYPE);
+        let flags = word(offset::FLAGS);
+        let clockid = (word(offset::STACK_AND_CLOCKID) >> 32) as i32;
+        // With a frequency, the field for the period holds that frequency.
+        let period = if flags & flag::FREQ != 0 {
+            1
+        } else {
+            word(offset::SAMPLE_PERIOD)
+        };
+        let is_clock = config == abi::PERF_COUNT_SW_CPU_CLOCK as u64
+            || config == abi::PERF_COUNT_SW_TASK_CLOCK as u64;
         Self {
-            name: name
-                + if flag(4) {
-                    ":k"
-                } else if flag(5) {
-                    ":u"
-                } else {
-                    ""
-                },
-            sample_type: word(24),
-            read_format: word(32),
-            branch_type: word(72),
-            registers: word(80),
-            period: if flag(10) { 1 } else { word(16) },
-            clock: flag(25).then(|| (word(88) >> 32) as i32),
-            is_time: kind == 1 && config <= 1,
-            unnamed_tracepoint: (kind == 2).then_some(config),
-            is_inherited: flag(1),
-            gap: 8 * (word(24) & (ADDR | ID | STREAM_ID | CPU)).count_ones() as usize,
-            defers_chains: flag(38),
-            has_trailer: flag(18),
+            name: default_name(event_type, config, flags),
+            sample_type,
+            read_format: word(offset::READ_FORMAT),
+            branch_type: word(offset::BRANCH_SAMPLE_TYPE),
+            registers: word(offset::SAMPLE_REGS_USER),
+            period,
+            clock: (flags & flag::USE_CLOCKID != 0).then_some(clockid),
+            is_time: event_type == abi::PERF_TYPE_SOFTWARE && is_clock,
+            unnamed_tracepoint: (event_type == abi::PERF_TYPE_TRACEPOINT).then_some(config),
+            is_inherited: flags & flag::INHERIT != 0,
+            gap: 8 * (sample_type & (ADDR | ID | STREAM_ID | CPU)).count_ones() as usize,
+            defers_chains: flags & flag::DEFER_CALLCHAIN != 0,
+            has_trailer: flags & flag::SAMPLE_ID_ALL != 0,
         }
     }
 
     pub fn rename(&mut self, name: String) {
-        (self.name, self.unnamed_tracepoint) = (name, None);
+        self.name = name;
+        self.unnamed_tracepoint = None;
     }
 
     /// Whether its branch stack is the processor's record of the calls that have not returned.
     #[inline]
     pub fn has_call_stack(&self) -> bool {
-        self.has(BRANCH_STACK) && self.branch_type & 1 << 11 != 0
+        self.has(BRANCH_STACK) && self.branch_type & abi::PERF_SAMPLE_BRANCH_CALL_STACK as u64 != 0
     }
 
     pub fn has_callers(&self) -> bool {
         self.has(CALLCHAIN | STACK_USER) || self.has_call_stack()
     }
 
+    /// Whether its samples have any of these fields.
     #[inline]
     pub fn has(&self, fields: u64) -> bool {
         self.sample_type & fields != 0
@@ -129,13 +208,32 @@ impl Event {
 
     /// The size of the fields that follow every record but a sample.
     pub fn trailer_size(&self) -> usize {
-        if self.has_trailer { self.size_of(TID | TIME | ID | STREAM_ID | CPU | IDENTIFIER) } else { 0 }
+        if self.has_trailer {
+            self.size_of(TID | TIME | ID | STREAM_ID | CPU | IDENTIFIER)
+        } else {
+            0
+        }
+    }
+
+    /// Where a record has the ID of its event: among the first fields of a sample, and among the last of any other.
+    #[inline]
+    fn id_offset(&self, record: RawRecord<'_>) -> usize {
+        let is_sample = record.kind() == kind::SAMPLE;
+        let size = record.0.len();
+        match (is_sample, self.has(IDENTIFIER)) {
+            (true, true) => RECORD_HEADER_SIZE,
+            (true, false) => RECORD_HEADER_SIZE + self.size_of(IP | TID | TIME | ADDR),
+            (false, true) => size.saturating_sub(8),
+            (false, false) => size.saturating_sub(8 + self.size_of(STREAM_ID | CPU)),
+        }
     }
 }
 
+/// All the events of a recording.
 #[derive(Clone, Default)]
 pub(crate) struct Events {
     pub list: Vec<Event>,
+    /// An index into `list` for each ID that records carry. An event has one for each counter that perf opened.
     by_id: FxHashMap<u64, usize>,
 }
 
@@ -151,12 +249,23 @@ impl Events {
 
     /// Whether samples hold addresses besides the one that was executing.
     pub fn have_stacks(&self) -> bool {
-        self.list.iter().any(|event| event.has(CALLCHAIN | BRANCH_STACK | STACK_USER))
+        self.list
+            .iter()
+            .any(|event| event.has(CALLCHAIN | BRANCH_STACK | STACK_USER))
     }
 
     /// Whether they hold addresses outside their call chains.
-    pub fn hide_addresses(&self) -> bool {
-        self.list.iter().any(|event| event.has(BRANCH_STACK | STACK_USER) || event.defers_chains)
+    pub fn have_addresses_outside_call_chain(&self) -> bool {
+        self.list
+            .iter()
+            .any(|event| event.has(BRANCH_STACK | REGS_USER | STACK_USER) || event.defers_chains)
+    }
+
+    /// Whether samples hold call chains for user space, which the kernel makes by following frame pointers.
+    pub fn follow_frame_pointers(&self) -> bool {
+        self.list
+            .iter()
+            .any(|event| event.has(CALLCHAIN) && !event.has(STACK_USER))
     }
 
     /// Whether samples hold a copy of the stack, to be unwound later.
@@ -164,43 +273,94 @@ impl Events {
         self.list.iter().any(|event| event.has(STACK_USER))
     }
 
-    /// The event of a record. perf makes sure that its ID is at the same place in all of them.
+    /// The event of a record, and its index. perf makes sure that all events have their IDs at the same place.
     #[inline]
-    pub fn of(&self, record: Raw<'_>) -> Option<(usize, &Event)> {
+    pub fn of(&self, record: RawRecord<'_>) -> Option<(usize, &Event)> {
         let first = self.list.first()?;
         if self.list.len() == 1 || !first.has(ID | IDENTIFIER) {
             return Some((0, first));
         }
-        let offset = match (record.kind() == super::kind::SAMPLE, first.has(IDENTIFIER)) {
-            (true, true) => 8,
-            (true, false) => 8 + first.size_of(IP | TID | TIME | ADDR),
-            (false, true) => record.0.len().saturating_sub(8),
-            (false, false) => record.0.len().saturating_sub(8 + first.size_of(STREAM_ID | CPU)),
-        };
-        let index = Fields(record.0).at(offset).u64().and_then(|id| self.with_id(id)).unwrap_or(0);
+        let id = Fields(record.0).at(first.id_offset(record)).u64();
+        let index = id.and_then(|id| self.with_id(id)).unwrap_or(0);
         Some((index, &self.list[index]))
     }
 
     /// The trailer for a record of ours. perf takes an ID of 0 for the first event's.
     pub fn trailer(&self, pid: u32, tid: u32, time: u64) -> Vec<u8> {
-        let Some(first) = self.list.first() else { return Vec::new() };
-        let stated = [(TID, super::pair(pid, tid)), (TIME, time)].into_iter().filter(|(field, _)| first.has(*field));
-        let mut trailer: Vec<_> = stated.flat_map(|(_, value)| value.to_le_bytes()).collect();
+        let Some(first) = self.list.first() else {
+            return Vec::new();
+        };
+        let mut trailer = Vec::new();
+        if first.has(TID) {
+            trailer.extend(pair(pid, tid).to_le_bytes());
+        }
+        if first.has(TIME) {
+            trailer.extend(time.to_le_bytes());
+        }
         trailer.resize(first.trailer_size(), 0);
         trailer
     }
 
-    /// The thread of a record that is no sample.
-    pub fn tid_of(&self, record: Raw<'_>) -> Option<u32> {
-        let (_, event) = self.of(record).filter(|(_, event)| event.has_trailer && event.has(TID))?;
-        Fields(record.0).at(record.0.len().checked_sub(event.trailer_size())? + 4).u32()
+    /// The field TID or TIME in the trailer of a record that is no sample.
+    fn trailer_field(&self, record: RawRecord<'_>, field: u64) -> Option<u64> {
+        let (_, event) = self.of(record)?;
+        if !event.has_trailer || !event.has(field) {
+            return None;
+        }
+        let mut offset = record.0.len().checked_sub(event.trailer_size())?;
+        if field == TIME {
+            offset += event.size_of(TID);
+        }
+        Fields(record.0).at(offset).u64()
     }
 
-    /// The timestamp of a record that is no sample; 0 for those that perf made up at the start.
-    pub fn time_of(&self, record: Raw<'_>) -> u64 {
-        let event = self.of(record).map(|(_, event)| event).filter(|event| event.has_trailer && event.has(TIME));
-        let offset =
-            event.and_then(|event| Some(record.0.len().checked_sub(event.trailer_size())? + event.size_of(TID)));
-        offset.and_then(|offset| Fields(record.0).at(offset).u64()).unwrap_or(0)
+    pub fn pid_of(&self, record: RawRecord<'_>) -> Option<u32> {
+        Some(self.trailer_field(record, TID)? as u32)
+    }
+
+    pub fn tid_of(&self, record: RawRecord<'_>) -> Option<u32> {
+        Some((self.trailer_field(record, TID)? >> 32) as u32)
+    }
+
+    /// The timestamp of a record that is no sample. It is 0 for those that perf synthesized at the start.
+    pub fn time_of(&self, record: RawRecord<'_>) -> u64 {
+        self.trailer_field(record, TIME).unwrap_or(0)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::perfdata::{put_record, words};
+
+    #[test]
+    fn an_event_is_named_as_perf_would_name_it() {
+        for (event_type, config, flags, name) in [
+            (0, 0, 0, "cycles"),
+            (0, 9, flag::EXCLUDE_USER, "ref-cycles:k"),
+            (1, 0, flag::EXCLUDE_KERNEL, "cpu-clock:u"),
+            (4, 0x1c2, 0, "event 4:0x1c2"),
+        ] {
+            let event = Event::parse(&words(&[event_type, config, 0, 0, 0, flags]));
+            assert_eq!(event.name, name);
+        }
+    }
+
+    #[test]
+    fn a_trailer_has_the_fields_that_its_event_asks_for() {
+        for (sample_type, flags, pid, tid, time) in [
+            (TID | TIME | CPU, flag::SAMPLE_ID_ALL, Some(7), Some(8), 9),
+            (TID, flag::SAMPLE_ID_ALL, Some(7), Some(8), 0),
+            (TIME | ID, flag::SAMPLE_ID_ALL, None, None, 9),
+            (TID | TIME, 0, None, None, 0),
+        ] {
+            let mut events = Events::default();
+            events.add(&words(&[0, 0, 1, sample_type, 0, flags]), [].into_iter());
+            let mut record = Vec::new();
+            put_record(&mut record, kind::SWITCH, 0, &[&events.trailer(7, 8, 9)]);
+            assert_eq!(events.pid_of(RawRecord(&record)), pid);
+            assert_eq!(events.tid_of(RawRecord(&record)), tid);
+            assert_eq!(events.time_of(RawRecord(&record)), time);
+        }
     }
 }

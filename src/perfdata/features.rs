@@ -1,11 +1,17 @@
 //! What a recording says about its events and the machine that made it.
+//!
+//! A file has that in its header's feature sections. In pipe mode the same sections come as records.
 
 use super::attr::Events;
-use super::{Fields, Mode, Raw, kind, padded, put_record};
-use crate::id::BuildId;
-use crate::text::{Name, printable, until_nul};
+use super::fields::{Fields, padded};
+use super::raw::{CpuMode, RawRecord, kind, misc, put_record};
+use super::tracing_data::tracepoint_names;
+use crate::base::id::BuildId;
+use crate::base::text::{Name, printable, until_nul};
+use perf_event_open_sys::bindings::PERF_ATTR_SIZE_VER0;
 use rustc_hash::FxHashMap;
 
+// The numbers of the feature sections.
 pub(crate) const BUILD_IDS: usize = 2;
 pub(crate) const HOSTNAME: usize = 3;
 pub(crate) const OS_RELEASE: usize = 4;
@@ -13,16 +19,28 @@ pub(crate) const ARCH: usize = 6;
 pub(crate) const CPU_COUNTS: usize = 7;
 pub(crate) const EVENT_NAMES: usize = 12;
 pub(crate) const AUXTRACE_INDEX: usize = 18;
-pub(crate) const FOLDER_FORMAT: usize = 24;
+pub(crate) const DIRECTORY_FORMAT: usize = 24;
 pub(crate) const COMPRESSION: usize = 27;
-
-const UPDATE_OF_NAME: u64 = 2;
 
 /// perf's name for the kernel's own code.
 pub(crate) const KERNEL: &str = "[kernel.kallsyms]";
 
+/// The type of an EVENT_UPDATE record that gives an event its name.
+const EVENT_UPDATE_NAME: u64 = 2;
+/// perf pads the strings in its header to a multiple of this.
+const NAME_ALIGN: usize = 64;
+
+// An entry in the table of build IDs is a record's header, a pid, a field for the ID, and a path.
+// The byte after the longest ID has the size of this one.
+const PID_SIZE: usize = 4;
+const HOST_PID: i32 = -1;
+const ID_FIELD_SIZE: usize = 24;
+pub(super) const MAX_BUILD_ID_SIZE: usize = 20;
+/// Early perf 6.12 wrote these zeros after each entry, and left them out of its size.
+const STRAY_ZEROS: [u8; 36] = [0; 36];
+
 #[derive(Clone, Default)]
-pub(crate) struct Facts {
+pub(crate) struct RecordingInfo {
     pub events: Events,
     pub hostname: Option<String>,
     pub os_release: Option<String>,
@@ -32,128 +50,193 @@ pub(crate) struct Facts {
     pub kernel_build_id: Option<BuildId>,
     /// Whether it holds a hardware trace, whose addresses only perf can decode.
     pub has_trace: bool,
+    /// The IDs of the cgroups whose paths it lists.
+    pub cgroups: Vec<u64>,
 }
 
-fn string(fields: &mut Fields<'_>) -> Option<String> {
+fn take_string(fields: &mut Fields<'_>) -> Option<String> {
     let len = fields.u32()?;
-    Some(printable(until_nul(fields.take(len.into())?)).into_owned())
+    let text = until_nul(fields.take(len.into())?);
+    Some(printable(text).into_owned())
 }
 
 pub(crate) fn encode_string(text: &[u8]) -> Vec<u8> {
-    let text = padded(text, 64);
+    let text = padded(text, NAME_ALIGN);
     [&(text.len() as u32).to_le_bytes()[..], &text].concat()
 }
 
-pub(crate) fn encode_kernel_build_id(id: BuildId) -> Vec<u8> {
-    const KERNEL_WITH_SIZE: u16 = 1 | 1 << 15;
-    let (mut bytes, mut out) = ([0; 24], Vec::new());
-    bytes[..id.as_bytes().len()].copy_from_slice(id.as_bytes());
-    bytes[20] = id.as_bytes().len() as u8;
-    put_record(&mut out, 0, KERNEL_WITH_SIZE, &[&(-1i32).to_le_bytes(), &bytes, &padded(KERNEL.as_bytes(), 64)]);
-    out
+/// An entry for the table of build IDs.
+pub(crate) fn encode_build_id(mode: CpuMode, id: BuildId, path: &[u8]) -> Vec<u8> {
+    let id = id.as_bytes();
+    let mut id_field = [0; ID_FIELD_SIZE];
+    id_field[..id.len()].copy_from_slice(id);
+    id_field[MAX_BUILD_ID_SIZE] = id.len() as u8;
+    let mut entry = Vec::new();
+    put_record(
+        &mut entry,
+        0,
+        misc::BUILD_ID_SIZE | mode.to_misc(),
+        &[
+            &HOST_PID.to_le_bytes(),
+            &id_field,
+            &padded(path, NAME_ALIGN),
+        ],
+    );
+    entry
 }
 
-impl Facts {
+fn id_of_entry(entry: RawRecord<'_>) -> Option<BuildId> {
+    let field = entry.body().at(PID_SIZE).array::<ID_FIELD_SIZE>()?;
+    let mut size = MAX_BUILD_ID_SIZE;
+    if entry.misc() & misc::BUILD_ID_SIZE != 0 {
+        size = size.min(field[MAX_BUILD_ID_SIZE].into());
+    }
+    BuildId::new(&field[..size])
+}
+
+fn path_of_entry(entry: RawRecord<'_>) -> Name {
+    Name::new(until_nul(entry.body().at(PID_SIZE + ID_FIELD_SIZE).0))
+}
+
+/// A table of build IDs without the programs and libraries whose paths are not `wanted`.
+/// `None` if the table is not plainly one entry after another.
+pub(crate) fn retain_build_ids(table: &[u8], wanted: impl Fn(&Name) -> bool) -> Option<Vec<u8>> {
+    let size_of_entries: usize = RawRecord::split(table).map(|entry| entry.0.len()).sum();
+    if size_of_entries != table.len() {
+        return None;
+    }
+    let mut kept = Vec::new();
+    for entry in RawRecord::split(table) {
+        if CpuMode::of(entry.misc()) != CpuMode::User || wanted(&path_of_entry(entry)) {
+            kept.extend(entry.0);
+        }
+    }
+    Some(kept)
+}
+
+impl RecordingInfo {
+    /// The features that [`Self::add_feature`] has a use for.
     pub const WANTED: [usize; 5] = [BUILD_IDS, HOSTNAME, OS_RELEASE, ARCH, EVENT_NAMES];
 
+    /// Takes in as much of a feature section as is intact.
     pub fn add_feature(&mut self, feature: usize, bytes: &[u8]) {
         let mut fields = Fields(bytes);
         match feature {
-            BUILD_IDS => _ = self.add_build_ids(bytes),
-            HOSTNAME => self.hostname = string(&mut fields),
-            OS_RELEASE => self.os_release = string(&mut fields),
-            ARCH => self.arch = string(&mut fields),
+            BUILD_IDS => self.add_build_ids(bytes),
+            HOSTNAME => self.hostname = take_string(&mut fields),
+            OS_RELEASE => self.os_release = take_string(&mut fields),
+            ARCH => self.arch = take_string(&mut fields),
             EVENT_NAMES => _ = self.add_event_names(fields),
             _ => {}
         }
     }
 
-    /// Takes in the records that stand for the header in pipe mode.
-    pub fn learn(&mut self, record: Raw<'_>) -> Option<()> {
+    /// Takes in a record that describes the recording, such as those that stand for the header in pipe mode.
+    /// `None` if it is damaged.
+    pub fn learn(&mut self, record: RawRecord<'_>) -> Option<()> {
         let mut body = record.body();
         match record.kind() {
             kind::HEADER_ATTR => {
-                // A size of 0 means the first version, of 64 bytes.
-                let attr = body.take(body.at(4).u32()?.max(64).into())?;
+                // The second field of an attribute is its size, which is 0 in the first version. Its IDs follow it.
+                let size = body.at(4).u32()?.max(PERF_ATTR_SIZE_VER0);
+                let attr = body.take(size.into())?;
                 self.events.add(attr, body.words());
             }
-            kind::HEADER_FEATURE => self.add_feature(usize::try_from(body.u64()?).ok()?, body.0),
-            kind::HEADER_BUILD_ID => self.add_build_id(record)?,
-            kind::EVENT_UPDATE if body.u64()? == UPDATE_OF_NAME => {
-                let index = self.events.with_id(body.u64()?)?;
-                self.events.list[index].rename(printable(until_nul(body.0)).into_owned());
+            kind::HEADER_FEATURE => {
+                let feature = usize::try_from(body.u64()?).ok()?;
+                self.add_feature(feature, body.0);
             }
+            kind::HEADER_BUILD_ID => self.add_build_id(record)?,
+            kind::EVENT_UPDATE => self.update_event(body)?,
             kind::AUXTRACE => self.has_trace = true,
+            kind::CGROUP => self.cgroups.push(body.u64()?),
             _ => {}
+        }
+        Some(())
+    }
+
+    fn update_event(&mut self, mut body: Fields<'_>) -> Option<()> {
+        if body.u64()? == EVENT_UPDATE_NAME {
+            let index = self.events.with_id(body.u64()?)?;
+            let name = printable(until_nul(body.0)).into_owned();
+            self.events.list[index].rename(name);
         }
         Some(())
     }
 
     /// Names the tracepoints that nothing else has named, from the formats that perf copied out of tracefs.
     pub fn add_tracing_data(&mut self, bytes: &[u8]) -> Option<()> {
-        fn text<'a>(fields: &mut Fields<'a>) -> Option<&'a [u8]> {
-            fields.take(until_nul(fields.0).len() as u64 + 1).map(until_nul)
-        }
-        fn file<'a>(fields: &mut Fields<'a>) -> Option<&'a [u8]> {
-            fields.u64().and_then(|size| fields.take(size))
-        }
-        let mut fields = Fields(bytes.strip_prefix(b"\x17\x08\x44tracing")?);
-        // A version, the sizes of a word and a page, two named files, and ftrace's own formats.
-        text(&mut fields).and(fields.take(6))?;
-        (0..2).try_for_each(|_| text(&mut fields).and(file(&mut fields)).map(drop))?;
-        (0..fields.u32()?).try_for_each(|_| file(&mut fields).map(drop))?;
-        let mut names = FxHashMap::default();
-        for _ in 0..fields.u32()? {
-            let system = text(&mut fields).filter(|system| system.len() < 256)?;
-            for _ in 0..fields.u32()? {
-                let mut lines = crate::text::lines(file(&mut fields)?);
-                let mut value = |key: &[u8]| lines.next()?.strip_prefix(key).filter(|value| value.len() < 256);
-                let (name, id) = (value(b"name: ")?, printable(value(b"ID: ")?).parse::<u64>().ok()?);
-                names.insert(id, format!("{}:{}", printable(system), printable(name)));
-            }
-        }
+        let names = tracepoint_names(bytes)?;
         for event in &mut self.events.list {
-            if let Some(name) = event.unnamed_tracepoint.and_then(|id| names.get(&id)) {
+            if let Some(id) = event.unnamed_tracepoint
+                && let Some(name) = names.get(&id)
+            {
                 event.rename(name.clone());
             }
         }
         Some(())
     }
 
-    fn add_build_ids(&mut self, mut table: &[u8]) -> Option<()> {
-        loop {
-            let entry = Raw::split(table).next()?;
+    fn add_build_ids(&mut self, mut table: &[u8]) {
+        while let Some(entry) = RawRecord::split(table).next() {
             self.add_build_id(entry);
             table = &table[entry.0.len()..];
-            // Early perf 6.12 wrote zeros after each entry, which its size leaves out.
-            table = table.strip_prefix(&[0; 36]).unwrap_or(table);
+            table = table.strip_prefix(&STRAY_ZEROS).unwrap_or(table);
         }
     }
 
-    fn add_build_id(&mut self, entry: Raw<'_>) -> Option<()> {
-        let mut body = entry.body().at(4);
-        let bytes = body.array::<24>()?;
-        let len = if entry.misc() & 1 << 15 != 0 { usize::from(bytes[20]).min(20) } else { 20 };
-        let (id, name) = (BuildId::new(&bytes[..len])?, Name::new(until_nul(body.0)));
-        if Mode::of(entry.misc()) == Mode::Kernel
-            && (*name == *KERNEL.as_bytes() || name.base().starts_with(b"vmlinux"))
+    fn add_build_id(&mut self, entry: RawRecord<'_>) -> Option<()> {
+        let id = id_of_entry(entry)?;
+        let path = path_of_entry(entry);
+        if CpuMode::of(entry.misc()) == CpuMode::Kernel
+            && (*path == *KERNEL.as_bytes() || path.base().starts_with(b"vmlinux"))
         {
             self.kernel_build_id = Some(id);
         }
-        let known = self.build_ids.entry(name).or_insert(Some(id));
-        *known = known.filter(|&known| known == id);
+        let known = self.build_ids.entry(path).or_insert(Some(id));
+        if *known != Some(id) {
+            *known = None;
+        }
         Some(())
     }
 
     fn add_event_names(&mut self, mut fields: Fields<'_>) -> Option<()> {
-        let (count, attr_size) = (fields.u32()?, fields.u32()?);
-        for position in 0..count as usize {
-            fields.take(attr_size.into())?;
-            let (ids, name) = (fields.u32()?, string(&mut fields)?);
-            let first_id = Fields(fields.take(8 * u64::from(ids))?).u64();
-            let index = first_id.and_then(|id| self.events.with_id(id)).unwrap_or(position);
-            self.events.list.get_mut(index)?.rename(name);
+        let event_count = fields.u32()?;
+        let attr_size = fields.u32()?;
+        for position in 0..event_count as usize {
+            let _attr = fields.take(attr_size.into())?;
+            let id_count = fields.u32()?;
+            let name = take_string(&mut fields)?;
+            let first_id = Fields(fields.take(8 * u64::from(id_count))?).u64();
+            let index = first_id.and_then(|id| self.events.with_id(id));
+            let event = self.events.list.get_mut(index.unwrap_or(position))?;
+            event.rename(name);
         }
         Some(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn id(byte: u8) -> BuildId {
+        BuildId::new(&[byte; 16]).unwrap()
+    }
+
+    #[test]
+    fn a_path_with_two_build_ids_has_none() {
+        let table = [
+            encode_build_id(CpuMode::Kernel, id(1), KERNEL.as_bytes()),
+            encode_build_id(CpuMode::User, id(2), b"/once"),
+            STRAY_ZEROS.to_vec(),
+            encode_build_id(CpuMode::User, id(3), b"/twice"),
+            encode_build_id(CpuMode::User, id(4), b"/twice"),
+        ];
+        let mut info = RecordingInfo::default();
+        info.add_feature(BUILD_IDS, &table.concat());
+        assert_eq!(info.kernel_build_id, Some(id(1)));
+        assert_eq!(info.build_ids[&Name::new("/once")], Some(id(2)));
+        assert_eq!(info.build_ids[&Name::new("/twice")], None);
     }
 }

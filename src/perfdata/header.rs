@@ -1,15 +1,32 @@
 //! The header of a perf.data file, and the tables that it points to.
+//!
+//! ```text
+//! | header | IDs of the events | attributes | data: the records | feature table | feature sections |
+//! ```
+//!
+//! That is the usual order, but only the feature table has a fixed place. A section is found by its offset and size.
 
-use super::features::{self, Facts};
-use super::{Fields, words};
-use crate::addr::{FileOffset, Span};
-use crate::blob::Blob;
-use crate::error::invalid;
+use super::attr::Events;
+use super::features::{self, RecordingInfo};
+use super::fields::{Fields, words};
+use crate::base::addr::{FileOffset, Span};
+use crate::base::error::invalid;
+use crate::sys::blob::Blob;
 use std::io;
+use std::ops::RangeInclusive;
 
 const MAGIC: &[u8; 8] = b"PERFILE2";
+/// The size of the header in pipe mode, where it has only the magic and this size.
 pub(crate) const PIPE_SIZE: u64 = 16;
 pub(crate) const FILE_SIZE: u64 = 104;
+/// The bytes that say where a section is: its offset and its size.
+pub(super) const SECTION_SIZE: usize = 16;
+/// The header ends with a bitmap of the features that the file has.
+const FEATURE_BITS: usize = 256;
+/// The plausible sizes of an entry in the table of attributes, and of the whole table.
+const ATTR_SIZES: RangeInclusive<u64> = 80..=4096;
+const MAX_ATTRS_SIZE: u64 = 64 << 20;
+const COMPRESSION_ZSTD: u32 = 1;
 
 /// Where things are in a file that is not in pipe mode.
 #[derive(Clone, Default)]
@@ -28,133 +45,215 @@ pub(crate) struct Header {
 /// Checks the first 16 bytes, and says whether they start a pipe-mode recording.
 pub(crate) fn is_pipe(start: &[u8]) -> io::Result<bool> {
     let mut fields = Fields(start);
-    match (fields.array::<8>().as_ref(), fields.u64()) {
+    let magic = fields.array::<8>();
+    let size = fields.u64();
+    match (magic.as_ref(), size) {
         (Some(MAGIC), Some(PIPE_SIZE)) => Ok(true),
         (Some(MAGIC), Some(FILE_SIZE)) => Ok(false),
-        (Some(MAGIC), Some(size)) => {
-            Err(invalid(format!("its header of {size} bytes is a layout that cannot be rewritten safely")))
-        }
-        (Some(b"2ELIFREP"), _) => {
-            Err(invalid("it is a big-endian recording, a layout that cannot be rewritten safely"))
-        }
-        (Some(b"PERFFILE"), _) => {
-            Err(invalid("it has the PERFFILE layout of perf before 3.4, which cannot be rewritten safely"))
-        }
+        (Some(MAGIC), Some(size)) => Err(invalid(format!(
+            "its header of {size} bytes is a layout that cannot be rewritten safely"
+        ))),
+        (Some(b"2ELIFREP"), _) => Err(invalid(
+            "it is a big-endian recording, a layout that cannot be rewritten safely",
+        )),
+        (Some(b"PERFFILE"), _) => Err(invalid(
+            "it has the PERFFILE layout of perf before 3.4, which cannot be rewritten safely",
+        )),
         _ if start.is_empty() => Err(invalid("it is empty, not a perf.data file")),
         _ => Err(invalid("it is not a perf.data file")),
     }
 }
 
-pub(super) fn place(fields: &mut Fields<'_>) -> Option<Span<FileOffset>> {
-    Some(Span::sized(FileOffset(fields.u64()?), fields.u64()?))
+pub(super) fn take_section(fields: &mut Fields<'_>) -> Option<Span<FileOffset>> {
+    let start = FileOffset(fields.u64()?);
+    let size = fields.u64()?;
+    Some(Span::sized(start, size))
 }
 
-pub(super) fn encode_place(place: Span<FileOffset>) -> Vec<u8> {
-    words(&[place.start.0, place.len()])
+pub(super) fn encode_section(section: Span<FileOffset>) -> Vec<u8> {
+    words(&[section.start.0, section.len()])
 }
 
 impl Header {
-    pub fn read(file: &Blob) -> io::Result<(Self, Facts)> {
-        let damaged = || invalid("its header is damaged");
+    /// Reads the header of a file that is not in pipe mode, and what its tables say about the recording.
+    pub fn read(file: &Blob) -> io::Result<(Self, RecordingInfo)> {
         let bytes = file.read(0, FILE_SIZE)?;
-        let mut fields = Fields(&bytes).at(16);
-        let places = (fields.u64(), place(&mut fields), place(&mut fields), place(&mut fields));
-        let (Some(attr_size @ 80..=4096), Some(attrs), Some(data), Some(event_types)) = places else {
-            return Err(damaged());
+        let mut fields = Fields(&bytes).at(PIPE_SIZE as usize);
+        let mut header = match Self::take_sections(&mut fields) {
+            Some(header) if header.is_plausible(file) => header,
+            _ => return Err(invalid("its header is damaged")),
         };
-        if !(FILE_SIZE..=file.len()).contains(&data.start.0) || attrs.overlaps(data) || attrs.len() > 64 << 20 {
-            return Err(damaged());
-        }
-        let mut header = Self { attr_size, attrs, data, event_types, features: Vec::new(), unfinished: false };
-        let listed: Vec<usize> = (0..256).filter(|bit| fields.0[bit / 8] >> (bit % 8) & 1 != 0).collect();
-        let table = file.read(data.end.0, 16 * listed.len() as u64).unwrap_or_default();
-        let places = table.chunks_exact(16).filter_map(|entry| place(&mut Fields(entry)));
-        header.features = listed.iter().copied().zip(places).collect();
-        let sound = |(_, place): &(usize, Span<FileOffset>)| {
-            place.is_empty()
-                || (place.start.0 >= data.end.0.saturating_add(table.len() as u64) && place.end.0 <= file.len())
-        };
-        if data.is_empty() || data.end.0 > file.len() {
-            (header.data.end, header.unfinished) = (FileOffset(file.len()), true);
-            header.features.clear();
-        } else if header.features.len() < listed.len() || !header.features.iter().all(sound) {
+        header.read_feature_table(file, fields.0);
+
+        // perf writes the size of the data last, so it is 0 if perf was killed.
+        if header.data.is_empty() || header.data.end.0 > file.len() {
+            header.data.end = FileOffset(file.len());
             header.unfinished = true;
-            header.features.retain(sound);
+            header.features.clear();
         }
-        let facts = header.facts(file)?;
-        Ok((header, facts))
+        let info = header.read_info(file)?;
+        header.check_compression(file)?;
+        Ok((header, info))
     }
 
-    fn facts(&self, file: &Blob) -> io::Result<Facts> {
-        let (mut facts, mut budget) = (Facts::default(), file.len().saturating_sub(self.data.len()));
-        for entry in file.read(self.attrs.start.0, self.attrs.len())?.chunks_exact(self.attr_size as usize) {
-            let (attr, ids) = entry.split_at(entry.len() - 16);
-            let ids = place(&mut Fields(ids)).unwrap_or_default();
-            // What lies among the records would not survive a rewrite.
-            let apart = !ids.overlaps(self.data) && !self.attrs.overlaps(self.data);
-            budget = budget
-                .checked_sub(ids.len())
-                .filter(|_| apart)
-                .ok_or_else(|| invalid("its list of events is damaged"))?;
-            let ids = if ids.is_empty() { Vec::new() } else { file.read(ids.start.0, ids.len())? };
-            facts.events.add(attr, Fields(&ids).words());
+    fn take_sections(fields: &mut Fields<'_>) -> Option<Self> {
+        Some(Self {
+            attr_size: fields.u64()?,
+            attrs: take_section(fields)?,
+            data: take_section(fields)?,
+            event_types: take_section(fields)?,
+            features: Vec::new(),
+            unfinished: false,
+        })
+    }
+
+    fn is_plausible(&self, file: &Blob) -> bool {
+        ATTR_SIZES.contains(&self.attr_size)
+            && (FILE_SIZE..=file.len()).contains(&self.data.start.0)
+            && !self.attrs.overlaps(self.data)
+            && self.attrs.len() <= MAX_ATTRS_SIZE
+    }
+
+    /// Lists the features of `bitmap` that the file has whole. If it lacks any, it is unfinished.
+    fn read_feature_table(&mut self, file: &Blob, bitmap: &[u8]) {
+        let listed: Vec<usize> = (0..FEATURE_BITS)
+            .filter(|bit| bitmap[bit / 8] & (1 << (bit % 8)) != 0)
+            .collect();
+        let table_size = (SECTION_SIZE * listed.len()) as u64;
+        let table = file.read(self.data.end.0, table_size).unwrap_or_default();
+        let table_end = self.data.end.0.saturating_add(table.len() as u64);
+        let mut entries = Fields(&table);
+        for &feature in &listed {
+            let Some(section) = take_section(&mut entries) else {
+                break;
+            };
+            if section.is_empty() || (section.start.0 >= table_end && section.end.0 <= file.len()) {
+                self.features.push((feature, section));
+            }
         }
-        if facts.events.list.is_empty() {
+        self.unfinished = self.features.len() < listed.len();
+    }
+
+    fn read_info(&self, file: &Blob) -> io::Result<RecordingInfo> {
+        let mut info = RecordingInfo {
+            events: self.read_events(file)?,
+            ..RecordingInfo::default()
+        };
+        for &(feature, section) in &self.features {
+            if RecordingInfo::WANTED.contains(&feature) {
+                let bytes = file.read(section.start.0, section.len());
+                info.add_feature(feature, &bytes.unwrap_or_default());
+            }
+        }
+        Ok(info)
+    }
+
+    fn read_events(&self, file: &Blob) -> io::Result<Events> {
+        let mut events = Events::default();
+        // All the lists of IDs together cannot be larger than the file is without its data.
+        let mut room_for_ids = file.len().saturating_sub(self.data.len());
+        let table = file.read(self.attrs.start.0, self.attrs.len())?;
+        for entry in table.chunks_exact(self.attr_size as usize) {
+            let (attr, section) = entry.split_at(entry.len() - SECTION_SIZE);
+            let section = take_section(&mut Fields(section)).unwrap_or_default();
+            // What lies among the records would not survive a rewrite.
+            let is_among_records = section.overlaps(self.data) || self.attrs.overlaps(self.data);
+            if is_among_records || section.len() > room_for_ids {
+                return Err(invalid("its list of events is damaged"));
+            }
+            room_for_ids -= section.len();
+            let mut ids = Vec::new();
+            if !section.is_empty() {
+                ids = file.read(section.start.0, section.len())?;
+            }
+            events.add(attr, Fields(&ids).words());
+        }
+        if events.list.is_empty() {
             return Err(invalid("its header lists no events"));
         }
-        for &(feature, place) in self.features.iter().filter(|(feature, _)| Facts::WANTED.contains(feature)) {
-            facts.add_feature(feature, &file.read(place.start.0, place.len()).unwrap_or_default());
-        }
-        // The second field is the method: 1 is zstd.
-        let method = self
-            .feature(features::COMPRESSION)
-            .and_then(|place| Fields(&file.slice(place.start.0, place.len()).read(0, 8).ok()?).at(4).u32());
-        if let Some(method) = method.filter(|&method| method > 1) {
-            return Err(invalid(format!("it uses compression method {method}, and only zstd is known")));
-        }
-        Ok(facts)
+        Ok(events)
     }
 
+    fn check_compression(&self, file: &Blob) -> io::Result<()> {
+        match self.compression_method(file) {
+            Some(method) if method > COMPRESSION_ZSTD => Err(invalid(format!(
+                "it uses compression method {method}, and only zstd is known"
+            ))),
+            _ => Ok(()),
+        }
+    }
+
+    fn compression_method(&self, file: &Blob) -> Option<u32> {
+        let section = self.feature(features::COMPRESSION)?;
+        let start = file.slice(section.start.0, section.len()).read(0, 8).ok()?;
+        let mut fields = Fields(&start);
+        let _version = fields.u32()?;
+        fields.u32()
+    }
+
+    /// Where a feature's section is, if the file has one.
     pub fn feature(&self, wanted: usize) -> Option<Span<FileOffset>> {
-        self.features.iter().find(|(feature, _)| *feature == wanted).map(|(_, place)| *place)
+        let mut features = self.features.iter();
+        let (_, section) = features.find(|(feature, _)| *feature == wanted)?;
+        Some(*section)
     }
 
     pub fn encode(&self) -> Vec<u8> {
-        let mut bits = [0; 32];
-        self.features.iter().for_each(|(feature, _)| bits[feature / 8] |= 1 << (feature % 8));
-        let places = [self.attrs, self.data, self.event_types].map(encode_place).concat();
-        [&MAGIC[..], &words(&[FILE_SIZE, self.attr_size]), &places, &bits].concat()
+        let mut bitmap = [0u8; FEATURE_BITS / 8];
+        for (feature, _) in &self.features {
+            bitmap[feature / 8] |= 1 << (feature % 8);
+        }
+        let mut bytes = MAGIC.to_vec();
+        bytes.extend(words(&[FILE_SIZE, self.attr_size]));
+        for section in [self.attrs, self.data, self.event_types] {
+            bytes.extend(encode_section(section));
+        }
+        bytes.extend(bitmap);
+        bytes
     }
 
     pub fn encode_feature_table(&self) -> Vec<u8> {
-        self.features.iter().flat_map(|(_, place)| encode_place(*place)).collect()
+        self.features
+            .iter()
+            .flat_map(|(_, section)| encode_section(*section))
+            .collect()
     }
 
     /// The header of a new file, and all that comes before its data, for these attributes and IDs.
     pub fn start(events: &[(&[u8], Vec<u64>)]) -> (Self, Vec<u8>) {
-        let (mut ids, mut attrs) = (Vec::new(), Vec::new());
-        for (attr, own) in events {
-            attrs.extend([attr, &words(&[FILE_SIZE + ids.len() as u64, 8 * own.len() as u64])[..]].concat());
-            ids.extend(words(own));
+        let mut all_ids = Vec::new();
+        let mut attrs = Vec::new();
+        for (attr, ids) in events {
+            let ids_start = FileOffset(FILE_SIZE + all_ids.len() as u64);
+            attrs.extend_from_slice(attr);
+            attrs.extend(encode_section(Span::sized(ids_start, 8 * ids.len() as u64)));
+            all_ids.extend(words(ids));
         }
-        let place = Span::sized(FileOffset(FILE_SIZE + ids.len() as u64), attrs.len() as u64);
-        let attr_size = place.len() / events.len().max(1) as u64;
-        let header = Self { attr_size, attrs: place, data: Span::sized(place.end, 0), ..Self::default() };
-        let bytes = [header.encode(), ids, attrs].concat();
+        let attrs_start = FileOffset(FILE_SIZE + all_ids.len() as u64);
+        let section = Span::sized(attrs_start, attrs.len() as u64);
+        let header = Self {
+            attr_size: section.len() / events.len().max(1) as u64,
+            attrs: section,
+            data: Span::sized(section.end, 0),
+            ..Self::default()
+        };
+        let bytes = [header.encode(), all_ids, attrs].concat();
         (header, bytes)
     }
 
     /// Lists `features`, which are in ascending order, and returns all that follows the data.
     pub fn finish(&mut self, features: &[(usize, Vec<u8>)]) -> Vec<u8> {
-        let mut at = FileOffset(self.data.end.0 + 16 * features.len() as u64);
-        for (feature, bytes) in features {
-            let place = Span::sized(at, bytes.len() as u64);
-            self.features.push((*feature, place));
-            at = place.end;
+        let table_size = (SECTION_SIZE * features.len()) as u64;
+        let mut next_start = FileOffset(self.data.end.0 + table_size);
+        for (feature, content) in features {
+            let section = Span::sized(next_start, content.len() as u64);
+            self.features.push((*feature, section));
+            next_start = section.end;
         }
-        self.encode_feature_table()
-            .into_iter()
-            .chain(features.iter().flat_map(|(_, bytes)| bytes.iter().copied()))
-            .collect()
+        let mut bytes = self.encode_feature_table();
+        for (_, content) in features {
+            bytes.extend(content);
+        }
+        bytes
     }
 }

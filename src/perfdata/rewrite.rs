@@ -1,30 +1,48 @@
 //! Copies a file with some records replaced, and keeps every offset in it true.
 
-use super::blocks::{self, Blocks};
-use super::header::{self, Header};
-use super::reader::{Form, Item, Reader};
-use super::{Fields, features, words};
-use crate::addr::{Address, FileOffset, Span};
-use crate::blob::Blob;
-use crate::error::invalid;
-use std::collections::BTreeMap;
+use super::attr::Events;
+pub(crate) use super::edits::{Edits, write_edited};
+use super::edits::{Growth, splice};
+use super::header::Header;
+use super::journal::Journal;
+use super::reader::{Form, Item, RecordReader};
+use super::relocate::{FileEdit, Packing};
+use super::sample::without_stale_bytes;
+use super::{appendix, blocks, features};
+use crate::base::addr::{FileOffset, Span};
+use crate::base::error::invalid;
+use crate::sys::blob::Blob;
+use std::fs::File;
 use std::io::{self, Write};
 
-/// A record's size, and the records that take its place, by its position. With a size of 0 they go before it.
-pub(crate) type Edits = BTreeMap<u64, (usize, Vec<u8>)>;
+/// All that changes in one file.
+#[derive(Clone, Copy)]
+pub(crate) struct Changes<'a> {
+    pub edits: &'a Edits,
+    /// Another content for the header's table of build IDs, if the file has one.
+    pub build_ids: Option<&'a [u8]>,
+    /// The content of our [`appendix`], if there is to be one.
+    pub appendix: &'a [u8],
+    /// The recording's events, if its samples are to be written [`without_stale_bytes`].
+    pub clear_samples: Option<&'a Events>,
+}
 
-pub(crate) fn write_edited(item: Item<'_>, edits: &Edits, out: &mut impl Write) -> io::Result<()> {
-    match edits.get(&item.position).filter(|_| item.record().is_some()) {
-        Some((old, new)) => out.write_all(new).and_then(|()| out.write_all(item.bytes.get(*old..).unwrap_or_default())),
-        None => out.write_all(item.bytes),
+impl<'a> Changes<'a> {
+    pub fn of_records(edits: &'a Edits) -> Self {
+        Self {
+            edits,
+            build_ids: None,
+            appendix: &[],
+            clear_samples: None,
+        }
     }
 }
 
 /// One file of a recording.
 #[derive(Clone)]
-pub(crate) struct Part {
+pub(crate) struct DataFile {
     pub file: Blob,
-    /// `None` in pipe mode, and for the `data.N` files of a folder.
+    /// `None` in pipe mode, and for the `data.N` files of a directory.
     pub header: Option<Header>,
     /// The records. After a first reading, only the whole ones.
     pub data: Span<FileOffset>,
@@ -32,9 +50,53 @@ pub(crate) struct Part {
     pub unpacked_size: Option<u64>,
 }
 
-impl Part {
-    pub fn reader(&self, forgiving: bool) -> Reader<impl io::Read + use<>> {
-        Reader::new(self.file.slice(self.data.start.0, self.data.len()).into_reader(), forgiving)
+/// All of a new file but its data.
+struct FileFrame {
+    before: Blob,
+    after: Blob,
+}
+
+impl DataFile {
+    pub(super) fn with_header(file: Blob, header: Header) -> Self {
+        Self {
+            file,
+            data: header.data,
+            header: Some(header),
+            unpacked_size: None,
+        }
+    }
+
+    /// A file that is all records from `start` on.
+    pub(super) fn without_header(file: Blob, start: u64) -> Self {
+        let data = Span {
+            start: FileOffset(start),
+            end: FileOffset(file.len()),
+        };
+        Self {
+            file,
+            header: None,
+            data,
+            unpacked_size: None,
+        }
+    }
+
+    /// If it is `forgiving`, it takes a damaged record for the end.
+    pub fn reader(&self, forgiving: bool) -> RecordReader<impl io::Read + use<>> {
+        RecordReader::new(self.records().into_reader(), forgiving)
+    }
+
+    /// The data, as it is stored.
+    pub fn records(&self) -> Blob {
+        self.file.slice(self.data.start.0, self.data.len())
+    }
+
+    /// The header's table of build IDs, if there is one.
+    pub fn build_ids(&self) -> Option<Vec<u8>> {
+        let section = self.header.as_ref()?.feature(features::BUILD_IDS)?;
+        if section.is_empty() {
+            return None;
+        }
+        self.file.read(section.start.0, section.len()).ok()
     }
 
     /// Whether the file is as a writer that ended normally leaves it.
@@ -45,123 +107,153 @@ impl Part {
         }
     }
 
-    fn copy(&self, span: Span<FileOffset>, out: &mut Blocks) -> io::Result<()> {
-        out.copy(&self.file.slice(span.start.0, span.len()))
+    /// The positions of edits are those without compression, so a compressed file must be unpacked to apply any.
+    fn must_unpack_for(&self, edits: &Edits) -> bool {
+        self.unpacked_size.is_some() && !edits.is_empty()
+    }
+
+    /// What it takes to undo `edits`.
+    pub fn journal(&self, edits: &Edits) -> io::Result<Journal> {
+        let mut journal = Journal::default();
+        let mut growth = Growth::default();
+        self.for_each_edit(edits, |position, new, original| {
+            journal.add(growth.moved(position), new, original);
+            growth.add_edit(original.len(), new.len());
+        })?;
+        Ok(journal)
+    }
+
+    /// Gives `each` the position of every edit, its new bytes, and the bytes that those replace.
+    fn for_each_edit(
+        &self,
+        edits: &Edits,
+        mut each: impl FnMut(u64, &[u8], &[u8]),
+    ) -> io::Result<()> {
+        if !self.must_unpack_for(edits) {
+            for (&position, (old_size, new)) in edits {
+                let original = self.records().read(position, *old_size as u64)?;
+                each(position, new, &original);
+            }
+            return Ok(());
+        }
+        let mut reader = self.reader(false);
+        while let Some(item) = reader.next()? {
+            if item.record().is_some()
+                && let Some((old_size, new)) = edits.get(&item.position)
+            {
+                let original = item.bytes.get(..*old_size).unwrap_or_default();
+                each(item.position, new, original);
+            }
+        }
+        Ok(())
+    }
+
+    /// The file with changes to its data as that is stored, without a copy.
+    pub fn changed(&self, changes: Changes<'_>) -> io::Result<Blob> {
+        let data = splice(&self.records(), changes.edits)?;
+        let FileFrame { before, after } =
+            self.surroundings(changes, data.len(), Packing::AsStored)?;
+        Ok(Blob::join(vec![before, data, after]))
     }
 
     /// Writes front to back, so `out` may be a pipe. Edited records are written uncompressed.
-    pub fn rewrite(&self, edits: &Edits, out: &mut std::fs::File) -> io::Result<()> {
-        let unpacked = self.unpacked_size.filter(|_| !edits.is_empty());
-        let size = edits
-            .values()
-            .fold(unpacked.unwrap_or(self.data.len()), |size, (old, new)| size + new.len() as u64 - *old as u64);
-        blocks::write(out, self.data.start.0 + size, |out| self.fill(edits, size, unpacked.is_some(), out))
+    pub fn rewrite(&self, changes: Changes<'_>, out: &mut File) -> io::Result<()> {
+        if self.header.is_some() || changes.appendix.is_empty() {
+            return self.write(changes, out);
+        }
+        // Whoever reads a pipe must learn that an appendix will come before meeting our first change.
+        let mut marked = changes.edits.clone();
+        if let Some((_, first_records)) = marked.values_mut().next() {
+            first_records.splice(..0, appendix::marker());
+        }
+        let changes = Changes {
+            edits: &marked,
+            ..changes
+        };
+        self.write(changes, out)
     }
 
-    fn fill(&self, edits: &Edits, size: u64, unpacking: bool, out: &mut Blocks) -> io::Result<()> {
-        if edits.is_empty() && self.is_finished() {
-            return out.copy(&self.file);
+    fn write(&self, changes: Changes<'_>, out: &mut File) -> io::Result<()> {
+        // Unless the records have to be read one by one, all between two edits is copied in one piece.
+        if !self.must_unpack_for(changes.edits) && changes.clear_samples.is_none() {
+            let file = self.changed(changes)?;
+            return blocks::write(out, file.len(), |out| out.copy(&file));
         }
-        let (patches, rest) = match &self.header {
-            Some(header) => self.patches(header, size, edits, unpacking)?,
-            None => (BTreeMap::new(), Span::default()),
+        let mut data_size = self.unpacked_size.unwrap_or(self.data.len());
+        for (old_size, new) in changes.edits.values() {
+            data_size = data_size + new.len() as u64 - *old_size as u64;
+        }
+        let FileFrame { before, after } =
+            self.surroundings(changes, data_size, Packing::Unpacked)?;
+        blocks::write(out, before.len() + data_size, |out| {
+            out.copy(&before)?;
+            self.write_unpacked(changes, out)?;
+            out.copy(&after)
+        })
+    }
+
+    fn write_unpacked(&self, changes: Changes<'_>, out: &mut impl Write) -> io::Result<()> {
+        let mut reader = self.reader(false);
+        while let Some(item) = reader.next()? {
+            if item.form == Form::Container {
+                continue;
+            }
+            let cleared = match (item.record(), changes.clear_samples) {
+                (Some(record), Some(events)) => without_stale_bytes(record, events),
+                _ => None,
+            };
+            let bytes = cleared.as_deref().unwrap_or(item.bytes);
+            write_edited(Item { bytes, ..item }, changes.edits, out)?;
+        }
+        Ok(())
+    }
+
+    /// What comes before and after new data of `data_size` bytes.
+    fn surroundings(
+        &self,
+        changes: Changes<'_>,
+        data_size: u64,
+        packing: Packing,
+    ) -> io::Result<FileFrame> {
+        let mut before = self.file.slice(0, self.data.start.0);
+        let Some(header) = &self.header else {
+            let after = Blob::from_bytes(appendix::records(changes.appendix));
+            return Ok(FileFrame { before, after });
         };
-        // A size of 0 means that the data runs to the end of the file.
-        if size == 0 && !rest.is_empty() {
-            return Err(invalid("its first record is damaged"));
-        }
-        self.copy_patched(Span { start: FileOffset(0), end: self.data.start }, &patches, out)?;
-        if unpacking {
-            let mut reader = self.reader(false);
-            while let Some(item) = reader.next()? {
-                if item.form != Form::Container {
-                    write_edited(item, edits, out)?;
+        let mut after = self.file.slice(header.data.end.0, u64::MAX);
+
+        let is_header_still_true = changes.edits.is_empty()
+            && changes.build_ids.is_none()
+            && packing == Packing::AsStored
+            && self.is_finished();
+        if !is_header_still_true {
+            let relocation = FileEdit {
+                file: &self.file,
+                header,
+                old_data: self.data,
+                new_data: Span::sized(self.data.start, data_size),
+                edits: changes.edits,
+                packing,
+                build_ids: changes.build_ids,
+            };
+            let mut patches_before = relocation.patches()?;
+            let mut patches_after = Edits::new();
+            for (offset, patch) in patches_before.split_off(&self.data.start.0) {
+                if let Some(offset) = offset.checked_sub(header.data.end.0) {
+                    patches_after.insert(offset, patch);
                 }
             }
-        } else {
-            let mut at = self.data.start;
-            for (&position, (old, new)) in edits {
-                self.copy(Span { start: at, end: self.data.start.plus(position) }, out)?;
-                out.write_all(new)?;
-                at = self.data.start.plus(position + *old as u64);
-            }
-            self.copy(Span { start: at, end: self.data.end }, out)?;
+            before = splice(&before, &patches_before)?;
+            after = splice(&after, &patches_after)?;
         }
-        self.copy_patched(rest, &patches, out)
-    }
-
-    fn copy_patched(&self, span: Span<FileOffset>, patches: &Patches, out: &mut Blocks) -> io::Result<()> {
-        let mut at = span.start;
-        for (&start, bytes) in
-            patches.range(span.start..span.end.max(span.start)).filter(|(_, bytes)| !bytes.is_empty())
-        {
-            if start < at || start.plus(bytes.len() as u64) > span.end {
-                return Err(invalid("its header's tables overlap, a layout that cannot be rewritten safely"));
-            }
-            self.copy(Span { start: at, end: start }, out)?;
-            out.write_all(bytes)?;
-            at = start.plus(bytes.len() as u64);
+        if !changes.appendix.is_empty() {
+            let appendix = Blob::from_bytes(appendix::with_trailer(changes.appendix));
+            after = Blob::join(vec![after, appendix]);
         }
-        self.copy(Span { start: at, end: span.end }, out)
-    }
-
-    /// The tables that hold offsets, corrected for data of `size` bytes, and what follows the data.
-    fn patches(
-        &self,
-        old: &Header,
-        size: u64,
-        edits: &Edits,
-        unpacking: bool,
-    ) -> io::Result<(Patches, Span<FileOffset>)> {
-        let data = Span::sized(self.data.start, size);
-        let shift = |place: Span<FileOffset>| match place.start >= old.data.end {
-            true => Span::sized(data.end.plus(place.start.since(old.data.end)), place.len()),
-            false => place,
-        };
-        let features = old.features.iter().map(|&(feature, place)| (feature, shift(place))).collect();
-        let new =
-            Header { data, attrs: shift(old.attrs), event_types: shift(old.event_types), features, ..old.clone() };
-        let mut attrs = self.file.read(old.attrs.start.0, old.attrs.len())?;
-        for entry in attrs.chunks_exact_mut(old.attr_size as usize) {
-            let ids = entry.split_at_mut(old.attr_size as usize - 16).1;
-            ids.copy_from_slice(&header::encode_place(shift(header::place(&mut Fields(ids)).unwrap_or_default())));
+        // A size of 0 would mean that the data runs to the end of the file.
+        if data_size == 0 && after.len() > 0 {
+            return Err(invalid("its first record is damaged"));
         }
-        let mut patches = Patches::from([(FileOffset(0), new.encode()), (old.data.end, new.encode_feature_table())]);
-        if patches.insert(old.attrs.start, attrs).is_some_and(|other| !other.is_empty()) {
-            return Err(invalid("its header's tables overlap, a layout that cannot be rewritten safely"));
-        }
-        if let Some(place) = old.feature(features::AUXTRACE_INDEX).filter(|place| place.len() > 8) {
-            let moves = if unpacking { self.unpacked_positions()? } else { BTreeMap::new() };
-            let growth = edits.iter().scan(0u64, |total, (&position, (old, new))| {
-                *total = total.wrapping_add(new.len() as u64).wrapping_sub(*old as u64);
-                Some((position, *total))
-            });
-            let growth: BTreeMap<u64, u64> = growth.collect();
-            // A count, then an offset and a size for each AUXTRACE record.
-            let mut index: Vec<u64> = Fields(&self.file.read(place.start.0, place.len())?).words().collect();
-            for offset in index.iter_mut().skip(1).step_by(2) {
-                let stored = FileOffset(*offset).since(self.data.start);
-                let position = moves.get(&stored).copied().unwrap_or(stored);
-                let grown = growth.range(..position).next_back().map_or(0, |(_, total)| *total);
-                *offset = self.data.start.plus(position).plus(grown).0;
-            }
-            patches.insert(place.start, words(&index));
-        }
-        Ok((patches, Span { start: old.data.end, end: FileOffset(self.file.len()) }))
-    }
-
-    /// For each AUXTRACE record, its position by its offset in the compressed data.
-    fn unpacked_positions(&self) -> io::Result<BTreeMap<u64, u64>> {
-        let (mut reader, mut moves, mut stored) = (self.reader(false), BTreeMap::new(), 0);
-        while let Some(item) = reader.next()? {
-            if item.record().is_some_and(|record| record.kind() == super::kind::AUXTRACE) {
-                moves.insert(stored, item.position);
-            }
-            stored = reader.consumed;
-        }
-        Ok(moves)
+        Ok(FileFrame { before, after })
     }
 }
-
-/// Bytes that replace as many at an offset in the input.
-type Patches = BTreeMap<FileOffset, Vec<u8>>;

@@ -1,11 +1,15 @@
 //! Copies of JIT logs, which grow as the logs do. docs/formats.md describes them.
+//!
+//! Each process has a directory. A log is copied to `NAME.NUMBER` there, where the number tells apart the logs that
+//! have had one name. Each watcher notes when the bytes arrived in a file of its own, `NAME.NUMBER.WATCHER.times`.
 
-use super::{BOOTS, Store, Writer, entries};
-use crate::blob::Blob;
-use crate::history::Look;
-use crate::id::ProcessId;
-use crate::jit::{Arrival, Facts, Growing, Log};
+use super::handle::{Store, StoreWriter};
+use super::layout::{BOOTS, JIT_SUFFIX, entries, process_stem};
+use crate::base::id::ProcessId;
+use crate::base::scan::Scan;
+use crate::runtimes::{Arrival, Growing, Log, LogFacts};
 use crate::sys::atomic::create_private_dir;
+use crate::sys::blob::Blob;
 use crate::sys::clock::{self, SECOND};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
@@ -14,8 +18,7 @@ use std::io::{self, Read};
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
-pub(super) const SUFFIX: &str = ".jit";
-const NOTES: &str = ".times";
+const NOTES_SUFFIX: &str = ".times";
 const MICROSECOND: i64 = 1000;
 
 /// One line of a watcher's notes.
@@ -24,48 +27,67 @@ const MICROSECOND: i64 = 1000;
 enum Note {
     /// So many more bytes came between two times, in microseconds since the clocks were last noted.
     Arrival(u64, Option<i64>, i64),
+    /// A scan's time, and how far perf's clock and CLOCK_MONOTONIC were ahead of it.
     Clocks {
         clocks: (i64, Option<i64>, Option<i64>),
     },
-    Facts(Facts),
+    Facts(LogFacts),
 }
 
-/// How far one watcher has got with saving one log.
-#[derive(Clone, Default)]
-pub(crate) struct Bookmark {
-    /// Which of the files that have had this name it is.
-    number: Option<u32>,
-    /// The watcher's notes, and their size.
-    notes: Option<(PathBuf, u64)>,
-    end: u64,
-    clocks: Option<Look>,
-    facts: Facts,
+impl Note {
+    fn of_clocks(scan: Scan) -> Self {
+        Self::Clocks {
+            clocks: (scan.time, scan.perf_offset, scan.monotonic_offset),
+        }
+    }
+
+    /// The times are rounded outwards, so that they still hold the true ones between them.
+    fn of_arrival(arrival: &Arrival, previous_end: u64) -> Self {
+        let base = arrival.clocks.time;
+        Self::Arrival(
+            arrival.end - previous_end,
+            arrival.after.map(|after| microseconds_since(base, after)),
+            microseconds_since(base, arrival.by) + 1,
+        )
+    }
 }
 
-fn folder(boot_folder: &Path, process: ProcessId) -> PathBuf {
-    boot_folder.join(format!("{}-{}{SUFFIX}", process.pid, process.start))
+fn microseconds_since(base: i64, time: i64) -> i64 {
+    time.saturating_sub(base).div_euclid(MICROSECOND)
 }
 
-/// `perf-1.map.0` as a name and a number.
-fn parse_name(name: &str) -> Option<(&str, u32)> {
-    name.rsplit_once('.').and_then(|(name, number)| Some((name, number.parse().ok()?)))
+fn microseconds_after(base: i64, microseconds: i64) -> i64 {
+    base.saturating_add(microseconds.saturating_mul(MICROSECOND))
 }
 
-fn open(path: &Path) -> io::Result<File> {
-    File::options().read(true).write(true).create(true).truncate(false).mode(0o600).open(path)
-}
-
-pub(crate) fn read_notes(text: &[u8], facts: &mut Facts) -> Vec<Arrival> {
-    let (mut arrivals, mut end, mut now) = (Vec::new(), 0u64, Look::default());
-    for note in text.split(|&byte| byte == b'\n').map_while(|line| serde_json::from_slice(line).ok()) {
+/// The arrivals in one watcher's notes, up to the first line that is torn. Their facts are added to `facts`.
+pub(crate) fn read_notes(text: &[u8], facts: &mut LogFacts) -> Vec<Arrival> {
+    let mut arrivals = Vec::new();
+    let mut end = 0u64;
+    let mut clocks = Scan::default();
+    for line in text.split(|&byte| byte == b'\n') {
+        let Ok(note) = serde_json::from_slice(line) else {
+            break;
+        };
         match note {
             Note::Arrival(more, after, by) => {
-                let time = |since: i64| now.time.saturating_add(since.saturating_mul(MICROSECOND));
                 end = end.saturating_add(more);
-                arrivals.push(Arrival { end, after: after.map(time), by: time(by), clocks: now });
+                arrivals.push(Arrival {
+                    end,
+                    after: after.map(|after| microseconds_after(clocks.time, after)),
+                    by: microseconds_after(clocks.time, by),
+                    clocks,
+                });
             }
-            Note::Clocks { clocks: (time, perf_offset, monotonic_offset) } => {
-                now = Look { time, perf_offset, monotonic_offset, ..Look::default() }
+            Note::Clocks {
+                clocks: (time, perf_offset, monotonic_offset),
+            } => {
+                clocks = Scan {
+                    time,
+                    perf_offset,
+                    monotonic_offset,
+                    ..Scan::default()
+                };
             }
             Note::Facts(more) => facts.add(more),
         }
@@ -73,127 +95,312 @@ pub(crate) fn read_notes(text: &[u8], facts: &mut Facts) -> Vec<Arrival> {
     arrivals
 }
 
-/// The copy of a log, and each watcher's notes on it.
-type Files = (Option<PathBuf>, Vec<PathBuf>);
+/// How far one watcher has got with saving one log.
+#[derive(Clone, Default)]
+pub(crate) struct Bookmark {
+    /// Which of the logs that have had this name it is.
+    number: Option<u32>,
+    notes: Option<NotesFile>,
+    /// Where the last arrival in the notes ends.
+    end: u64,
+    /// The last clocks in the notes.
+    clocks: Option<Scan>,
+    /// The last facts in the notes.
+    facts: LogFacts,
+}
 
-/// The logs in a process's folder, by name and number.
-fn logs_in(folder: &Path) -> BTreeMap<(String, u32), Files> {
-    let mut logs = BTreeMap::<_, Files>::new();
-    for (name, path) in entries(folder) {
-        let of_notes = name.strip_suffix(NOTES).and_then(parse_name_of_notes);
-        let Some((log, number)) = of_notes.or(parse_name(&name)) else { continue };
-        let (copy, notes) = logs.entry((log.into(), number)).or_default();
-        if of_notes.is_some() { notes.push(path) } else { *copy = Some(path) }
+#[derive(Clone)]
+struct NotesFile {
+    path: PathBuf,
+    /// The bytes that were written without a failure.
+    size: u64,
+}
+
+impl Bookmark {
+    /// The notes for what `log` has beyond this bookmark, which is moved past them.
+    fn advance_over(&mut self, log: &Growing) -> Vec<Note> {
+        let mut notes = Vec::new();
+        if self.facts != log.facts {
+            self.facts = log.facts.clone();
+            notes.push(Note::Facts(log.facts.clone()));
+        }
+        for arrival in &log.arrivals {
+            if self.clocks != Some(arrival.clocks) {
+                self.clocks = Some(arrival.clocks);
+                notes.push(Note::of_clocks(arrival.clocks));
+            }
+            notes.push(Note::of_arrival(arrival, self.end));
+            self.end = arrival.end;
+        }
+        notes
+    }
+}
+
+/// The files of one log.
+#[derive(Default)]
+struct LogFiles {
+    copy: Option<PathBuf>,
+    /// Each watcher's notes on it.
+    notes: Vec<PathBuf>,
+}
+
+impl LogFiles {
+    fn open(self, name: String) -> Option<Log> {
+        // The notes are read first, so that the bytes that they speak of are there.
+        let mut facts = LogFacts::default();
+        let mut series = Vec::new();
+        for path in &self.notes {
+            series.push(read_notes(&fs::read(path).unwrap_or_default(), &mut facts));
+        }
+        let bytes = Blob::from_file(File::open(self.copy?).ok()?).ok()?;
+        Some(Log {
+            name,
+            bytes,
+            series,
+            facts,
+        })
+    }
+}
+
+/// The logs in a process's directory, by name and number.
+fn logs_in(directory: &Path) -> BTreeMap<(String, u32), LogFiles> {
+    let mut logs = BTreeMap::<_, LogFiles>::new();
+    for (file_name, path) in entries(directory) {
+        if let Some((name, number)) = parse_notes_name(&file_name) {
+            logs.entry((name.into(), number))
+                .or_default()
+                .notes
+                .push(path);
+        } else if let Some((name, number)) = parse_copy_name(&file_name) {
+            logs.entry((name.into(), number)).or_default().copy = Some(path);
+        }
     }
     logs
 }
 
-/// The files of each log that a later one of its name has followed. The copy is first, so that it never lacks its notes.
-pub(super) fn superseded(folder: &Path) -> Vec<Vec<PathBuf>> {
-    let logs: Vec<_> = logs_in(folder).into_iter().collect();
-    let earlier = logs.windows(2).filter(|pair| pair[0].0.0 == pair[1].0.0).map(|pair| &pair[0].1);
-    earlier.map(|(copy, notes)| copy.iter().chain(notes).cloned().collect()).collect()
+/// The files of each log that a later one of its name has followed. The copy comes first, so that removing them in
+/// this order never leaves it without its notes.
+pub(super) fn superseded(directory: &Path) -> Vec<Vec<PathBuf>> {
+    let mut superseded = Vec::new();
+    let mut logs = logs_in(directory).into_iter().peekable();
+    while let Some(((name, _), files)) = logs.next() {
+        if logs
+            .peek()
+            .is_some_and(|((next_name, _), _)| *next_name == name)
+        {
+            superseded.push(files.copy.into_iter().chain(files.notes).collect());
+        }
+    }
+    superseded
 }
 
 impl Store {
+    /// The logs that were saved for a process of the boot with this ID.
     pub fn jit_logs(&self, boot: &str, process: ProcessId) -> Vec<Log> {
-        let open = |((name, _), (copy, notes)): (_, Files)| {
-            // The notes are read first, so that the bytes that they speak of are there.
-            let mut facts = Facts::default();
-            let series = notes.iter().map(|path| read_notes(&fs::read(path).unwrap_or_default(), &mut facts)).collect();
-            Some(Log { name, bytes: Blob::from_file(File::open(copy?).ok()?).ok()?, series, facts })
-        };
-        logs_in(&folder(&self.root.join(BOOTS).join(boot), process)).into_iter().filter_map(open).collect()
+        let directory = process_directory(&self.root.join(BOOTS).join(boot), process);
+        let logs = logs_in(&directory).into_iter();
+        logs.filter_map(|((name, _), files)| files.open(name))
+            .collect()
     }
 }
 
-/// `perf-1.map.0.88120` as the name and number of its log.
-fn parse_name_of_notes(stem: &str) -> Option<(&str, u32)> {
-    parse_name(stem.rsplit_once('.')?.0)
-}
-
-impl Writer<'_> {
+impl StoreWriter<'_> {
     /// Saves what is new of a log, and takes that out of it. `NotFound` means that the earlier part has been pruned.
-    pub fn append(&self, process: ProcessId, log: &mut Growing, mark: &mut Bookmark) -> io::Result<()> {
-        let (_turn, folder) = (self.take_turn()?, folder(&self.store.boot_folder(), process));
-        create_private_dir(&folder)?;
-        let is_new = self.put_bytes(&folder, log, mark)?;
-        log.start += log.pieces.drain(..).map(|piece| piece.len()).sum::<u64>();
-        // One more brief look at the same bytes, as from cron, is not worth a file.
-        let is_brief = log
-            .arrivals
-            .first()
-            .zip(log.arrivals.last())
-            .is_none_or(|(first, last)| last.by - first.clocks.time < SECOND / 10);
-        if is_new || mark.notes.is_some() || !is_brief {
-            self.put_notes(&folder, log, mark)?;
+    pub fn append(
+        &self,
+        process: ProcessId,
+        log: &mut Growing,
+        mark: &mut Bookmark,
+    ) -> io::Result<()> {
+        let _lock = self.lock_boot_directory()?;
+        let directory = process_directory(&self.store.boot_directory(), process);
+        create_private_dir(&directory)?;
+        let has_new_bytes = self.put_bytes(&directory, log, mark)?;
+        for piece in log.pieces.drain(..) {
+            log.start += piece.len();
+        }
+        // One more brief scan of the same bytes, as from cron, is not worth a file of notes.
+        if has_new_bytes || mark.notes.is_some() || !is_brief(&log.arrivals) {
+            self.put_notes(&directory, log, mark)?;
             log.arrivals.clear();
         }
         Ok(())
     }
 
     /// Goes on with the latest copy of this name for as long as it has the same bytes. Says whether any were new.
-    fn put_bytes(&self, folder: &Path, log: &Growing, mark: &mut Bookmark) -> io::Result<bool> {
-        let path = |number: u32| folder.join(format!("{}.{number}", log.name));
-        let latest = || {
-            entries(folder)
-                .filter_map(|(name, _)| {
-                    parse_name(&name).filter(|(name, _)| *name == log.name).map(|(_, number)| number)
-                })
-                .max()
-        };
-        let mut file = open(&path(*mark.number.get_or_insert_with(|| latest().unwrap_or(0))))?;
-        let (mut size, mut at, mut is_new) = (file.metadata()?.len(), log.start, false);
-        if size < at {
+    fn put_bytes(&self, directory: &Path, log: &Growing, mark: &mut Bookmark) -> io::Result<bool> {
+        let number = *mark
+            .number
+            .get_or_insert_with(|| latest_number(directory, &log.name).unwrap_or(0));
+        let mut copy = open_for_update(&copy_path(directory, &log.name, number))?;
+        // Another watcher may be ahead of us, so the copy may have some of our bytes already.
+        let mut saved_end = copy.metadata()?.len();
+        let mut offset = log.start;
+        if saved_end < offset {
             return Err(io::ErrorKind::NotFound.into());
         }
+        let mut has_new_bytes = false;
         log.bytes().for_each_chunk(|chunk| {
-            let mut known = vec![0; chunk.len().min(size.saturating_sub(at) as usize)];
-            file.read_exact_at(&mut known, at)?;
-            if !chunk.starts_with(&known) {
-                let number = latest().map_or(0, |latest| latest.saturating_add(1));
-                let mut copy = open(&path(number))?;
-                io::copy(&mut File::open(path(mark.number.unwrap_or(0)))?.take(at), &mut copy)?;
-                if let Some((notes, _)) = &mut mark.notes {
-                    let moved = notes_path(folder, &log.name, number);
-                    fs::rename(&notes, &moved).map(|()| *notes = moved)?;
-                }
-                (file, size, mark.number) = (copy, at, Some(number));
-                known.clear();
+            let mut saved = vec![0; chunk.len().min(saved_end.saturating_sub(offset) as usize)];
+            copy.read_exact_at(&mut saved, offset)?;
+            if !chunk.starts_with(&saved) {
+                copy = start_next_copy(directory, &log.name, offset, mark)?;
+                saved_end = offset;
+                saved.clear();
             }
-            file.write_all_at(&chunk[known.len()..], at + known.len() as u64)?;
-            self.store.count((chunk.len() - known.len()) as u64);
-            (at, is_new) = (at + chunk.len() as u64, is_new || known.len() < chunk.len());
+            let new = &chunk[saved.len()..];
+            copy.write_all_at(new, offset + saved.len() as u64)?;
+            self.store.count_added(new.len() as u64);
+            has_new_bytes |= !new.is_empty();
+            offset += chunk.len() as u64;
             Ok(())
         })?;
-        Ok(is_new)
+        Ok(has_new_bytes)
     }
 
-    fn put_notes(&self, folder: &Path, log: &Growing, mark: &mut Bookmark) -> io::Result<()> {
-        let (mut new, mut notes) = (mark.clone(), Vec::new());
-        if new.facts != log.facts {
-            new.facts = log.facts.clone();
-            notes.push(Note::Facts(log.facts.clone()));
+    /// The bookmark moves only if the notes were written. The next try then writes over a line that a full disk tore.
+    fn put_notes(&self, directory: &Path, log: &Growing, mark: &mut Bookmark) -> io::Result<()> {
+        let mut advanced = mark.clone();
+        let mut text = Vec::new();
+        for note in advanced.advance_over(log) {
+            serde_json::to_writer(&mut text, &note)?;
+            text.push(b'\n');
         }
-        for &Arrival { end, after, by, clocks } in &log.arrivals {
-            if new.clocks.replace(clocks) != Some(clocks) {
-                notes.push(Note::Clocks { clocks: (clocks.time, clocks.perf_offset, clocks.monotonic_offset) });
-            }
-            let since = |time: i64| time.saturating_sub(clocks.time).div_euclid(MICROSECOND);
-            notes.push(Note::Arrival(end - std::mem::replace(&mut new.end, end), after.map(since), since(by) + 1));
-        }
-        let lines = notes.iter().map(|note| Ok(serde_json::to_string(note)? + "\n"));
-        let text = lines.collect::<io::Result<String>>()?;
-        let (path, size) =
-            mark.notes.get_or_insert_with(|| (notes_path(folder, &log.name, new.number.unwrap_or(0)), 0));
-        // At a known offset, so that trying again after a full disk writes over the torn line.
-        open(path)?.write_all_at(text.as_bytes(), *size)?;
-        self.store.count(text.len() as u64);
-        *mark = Bookmark { notes: Some((path.clone(), *size + text.len() as u64)), ..new };
+        let file = mark.notes.get_or_insert_with(|| NotesFile {
+            path: new_notes_path(directory, &log.name, advanced.number.unwrap_or(0)),
+            size: 0,
+        });
+        open_for_update(&file.path)?.write_all_at(&text, file.size)?;
+        self.store.count_added(text.len() as u64);
+        file.size += text.len() as u64;
+        advanced.notes = mark.notes.take();
+        *mark = advanced;
         Ok(())
     }
 }
 
-fn notes_path(folder: &Path, name: &str, number: u32) -> PathBuf {
-    folder.join(format!("{name}.{number}.{}{NOTES}", clock::now()))
+/// Starts a copy under the next number, for a log that has only its first `common` bytes in common with the
+/// bookmark's copy. The bookmark and its notes move to the new one.
+fn start_next_copy(
+    directory: &Path,
+    name: &str,
+    common: u64,
+    mark: &mut Bookmark,
+) -> io::Result<File> {
+    let number = latest_number(directory, name).map_or(0, |latest| latest.saturating_add(1));
+    let mut new = open_for_update(&copy_path(directory, name, number))?;
+    let old = File::open(copy_path(directory, name, mark.number.unwrap_or(0)))?;
+    io::copy(&mut old.take(common), &mut new)?;
+    if let Some(notes) = &mut mark.notes {
+        let moved = new_notes_path(directory, name, number);
+        fs::rename(&notes.path, &moved)?;
+        notes.path = moved;
+    }
+    mark.number = Some(number);
+    Ok(new)
+}
+
+/// Whether the log was watched for less than a tenth of a second.
+fn is_brief(arrivals: &[Arrival]) -> bool {
+    match (arrivals.first(), arrivals.last()) {
+        (Some(first), Some(last)) => last.by - first.clocks.time < SECOND / 10,
+        _ => true,
+    }
+}
+
+fn latest_number(directory: &Path, log_name: &str) -> Option<u32> {
+    let mut latest = None;
+    for (file_name, _) in entries(directory) {
+        if let Some((name, number)) = parse_copy_name(&file_name)
+            && name == log_name
+        {
+            latest = latest.max(Some(number));
+        }
+    }
+    latest
+}
+
+fn process_directory(boot_directory: &Path, process: ProcessId) -> PathBuf {
+    boot_directory.join(process_stem(process, &[]) + JIT_SUFFIX)
+}
+
+fn copy_path(directory: &Path, name: &str, number: u32) -> PathBuf {
+    directory.join(format!("{name}.{number}"))
+}
+
+/// The time in the name sets one watcher's notes apart from another's.
+fn new_notes_path(directory: &Path, name: &str, number: u32) -> PathBuf {
+    directory.join(format!("{name}.{number}.{}{NOTES_SUFFIX}", clock::now()))
+}
+
+/// Reads `perf-1.map.0` as the name and the number of a log.
+fn parse_copy_name(file_name: &str) -> Option<(&str, u32)> {
+    let (name, number) = file_name.rsplit_once('.')?;
+    Some((name, number.parse().ok()?))
+}
+
+/// Reads `perf-1.map.0.88120.times` as the name and the number of a log.
+fn parse_notes_name(file_name: &str) -> Option<(&str, u32)> {
+    let (copy_name, _watcher) = file_name.strip_suffix(NOTES_SUFFIX)?.rsplit_once('.')?;
+    parse_copy_name(copy_name)
+}
+
+fn open_for_update(path: &Path) -> io::Result<File> {
+    File::options()
+        .read(true)
+        .write(true)
+        .create(true)
+        .truncate(false)
+        .mode(0o600)
+        .open(path)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::proc::procfs::Proc;
+
+    /// A log whose bytes all arrived in its first microsecond.
+    fn log_of(text: &str) -> Growing {
+        let arrival = Arrival {
+            end: text.len() as u64,
+            after: None,
+            by: 500,
+            clocks: Scan::default(),
+        };
+        Growing {
+            name: "perf-1.map".into(),
+            pieces: vec![Blob::from_bytes(text.into())],
+            arrivals: vec![arrival],
+            ..Growing::default()
+        }
+    }
+
+    #[test]
+    fn watchers_share_a_copy_until_their_bytes_differ() {
+        let directory = tempfile::tempdir().unwrap();
+        let store = Store::open(Some(directory.path()), &Proc::open(None).unwrap()).unwrap();
+        let writer = store.writer().unwrap();
+        let process = ProcessId::default();
+        for text in ["one", "one", "one two", "other"] {
+            writer
+                .append(process, &mut log_of(text), &mut Bookmark::default())
+                .unwrap();
+        }
+        let [first, second] = &store.jit_logs(&store.boot_id, process)[..] else {
+            panic!("there should be two logs");
+        };
+        assert_eq!(first.bytes.read_text().unwrap(), b"one two");
+        assert_eq!(second.bytes.read_text().unwrap(), b"other");
+        // The second watcher added nothing, and so left no notes.
+        assert_eq!(first.series.len(), 2);
+        assert_eq!(
+            [second.series[0][0].end as i64, second.series[0][0].by],
+            [5, MICROSECOND]
+        );
+
+        let superseded = superseded(&process_directory(&store.boot_directory(), process));
+        assert_eq!(superseded.len(), 1);
+        assert!(superseded[0][0].ends_with("perf-1.map.0"));
+    }
 }

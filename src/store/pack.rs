@@ -1,29 +1,35 @@
 //! A recording with all that it needs, in one tar file. docs/formats.md describes it.
 
-use super::compression::Compression;
+use super::archive::{self, TarIndex};
+use super::compression;
+use super::decompress::is_compressed;
 use super::perf_cache::{CacheEntry, KALLSYMS, PerfCache};
-use crate::blob::Blob;
-use crate::elf::Elf;
-use crate::elf::write::described;
-use crate::error::{Context, Result, invalid};
-use crate::id::BuildId;
-use crate::recording::{Containers, MAIN_PART, part_number};
+use crate::base::error::{Context, Result, invalid};
+use crate::base::id::BuildId;
+use crate::perfdata::recording::{Containers, MAIN_PART, part_number, spool};
+use crate::symbols::elf::Elf;
+use crate::symbols::elf::write::described;
+use crate::sys::blob::Blob;
 use crate::sys::fs::Root;
+use rustc_hash::FxHashSet;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::io::{self, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 const VERSION: u32 = 1;
 const MANIFEST: &str = "perfmap-gen-pack.json";
+/// The member that is the recording, or the directory that has the recording's files.
 pub(crate) const RECORDING: &str = "perf.data";
 
+/// The first member of a pack.
 #[derive(Serialize, Deserialize)]
 struct Manifest {
     version: u32,
     /// The size of every other member, so that a cut-off pack is noticed.
     #[serde(default)]
     members: BTreeMap<String, u64>,
+    /// The entries that it has for perf's cache.
     #[serde(default)]
     entries: Vec<BuildId>,
     kernel_build_id: Option<BuildId>,
@@ -31,6 +37,32 @@ struct Manifest {
     containers: Containers,
 }
 
+impl Manifest {
+    fn parse(file: &Blob) -> io::Result<Self> {
+        let manifest: Self = serde_json::from_slice(&file.read_text()?)
+            .map_err(|error| invalid(format!("its manifest is damaged ({error})")))?;
+        let version = manifest.version;
+        if version != VERSION {
+            return Err(invalid(format!(
+                "it has format version {version}, which needs a newer perfmap-gen"
+            )));
+        }
+        Ok(manifest)
+    }
+
+    fn check_sizes(&self, members: &BTreeMap<String, Blob>) -> io::Result<()> {
+        for (name, &size) in &self.members {
+            if members.get(name).map(Blob::len) != Some(size) {
+                return Err(invalid(format!(
+                    "it is cut short: {name} is not there whole"
+                )));
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The name in a pack of one file of a cache entry.
 pub(crate) fn member(id: BuildId, file: &str) -> String {
     format!("cache/{id}/{file}")
 }
@@ -47,25 +79,38 @@ pub(crate) struct Contents {
 
 impl Contents {
     pub fn write(self, out: &mut dyn Write) -> io::Result<()> {
-        let Self { members, entries, kernel_build_id, containers, time } = self;
-        let sizes = members.iter().map(|(name, blob)| (name.clone(), blob.len())).collect();
-        let manifest = serde_json::to_vec_pretty(&Manifest {
+        let sizes = self
+            .members
+            .iter()
+            .map(|(name, blob)| (name.clone(), blob.len()));
+        let manifest = Manifest {
             version: VERSION,
-            members: sizes,
-            entries,
-            kernel_build_id,
-            containers,
-        })?;
+            members: sizes.collect(),
+            entries: self.entries,
+            kernel_build_id: self.kernel_build_id,
+            containers: self.containers,
+        };
+        let manifest = Blob::from_bytes(serde_json::to_vec_pretty(&manifest)?);
         let mut archive = tar::Builder::new(out);
-        for (name, blob) in [(MANIFEST.into(), Blob::from_bytes(manifest))].into_iter().chain(members) {
-            let mut header = tar::Header::new_gnu();
-            header.set_size(blob.len());
-            header.set_mode(0o600);
-            header.set_mtime(time);
-            archive.append_data(&mut header, name, blob.into_reader())?;
+        append(&mut archive, MANIFEST, manifest, self.time)?;
+        for (name, content) in self.members {
+            append(&mut archive, &name, content, self.time)?;
         }
         archive.finish()
     }
+}
+
+fn append(
+    archive: &mut tar::Builder<impl Write>,
+    name: &str,
+    content: Blob,
+    time: u64,
+) -> io::Result<()> {
+    let mut header = tar::Header::new_gnu();
+    header.set_size(content.len());
+    header.set_mode(0o600);
+    header.set_mtime(time);
+    archive.append_data(&mut header, name, content.into_reader())
 }
 
 /// A pack that has been checked. Its members are read in place, and their names are never used as paths.
@@ -77,95 +122,113 @@ pub(crate) struct Pack {
 }
 
 impl Pack {
+    /// Whether a file starts as a pack does, and so is no plain recording.
     pub fn is_one(file: &Blob) -> bool {
-        let is_tar = file.read(257, 5).is_ok_and(|magic| magic == b"ustar");
-        (is_tar && !file.read(0, 4).is_ok_and(|start| start == b"PERF")) || Compression::of_content(file).is_some()
+        archive::is_tar(file) || is_compressed(file)
+    }
+
+    /// Opens the pack at `path`, or the one on standard input for `-`.
+    pub fn open(path: &Path) -> Result<Self> {
+        let file = if path == Path::new("-") {
+            spool(&mut io::stdin(), &[])
+        } else {
+            Root::HOST.open(path)
+        };
+        let pack = file.and_then(|file| Self::read(&file));
+        match pack.context(|| format!("cannot read {}", path.display())) {
+            Err(error) if error.help.is_none() => {
+                Err(error.help("copy the pack again, or make it again with `perfmap-gen pack`"))
+            }
+            result => result,
+        }
     }
 
     pub fn read(file: &Blob) -> io::Result<Self> {
-        let (mut members, mut at) = (BTreeMap::new(), 0u64);
-        if !Self::is_one(file) {
+        let mut members = read_members(file)?;
+        let Some(manifest) = members.remove(MANIFEST) else {
             return Err(invalid(
-                "it is not a tar file (if it is compressed other than by zstd or gzip, decompress it first)",
+                "it is a tar file, but not one from `perfmap-gen pack`",
             ));
-        }
-        let file = &Compression::of_content(file).map_or_else(|| Ok(file.clone()), |method| method.expand(file))?;
-        // Header by header, since the crate's reader would load a long name of any size.
-        while let Some(block) = file.read(at, 512).ok().filter(|block| block.iter().any(|&byte| byte != 0)) {
-            let header = tar::Header::from_byte_slice(&block);
-            let (size, name) = (header.entry_size()?, String::from_utf8_lossy(&header.path_bytes()).into_owned());
-            if header.entry_type().is_file() {
-                members.insert(name.trim_start_matches("./").to_owned(), file.slice(at + 512, size));
-            }
-            at = at.saturating_add(512).saturating_add(size.checked_next_multiple_of(512).unwrap_or(u64::MAX));
-        }
-        let manifest =
-            members.remove(MANIFEST).ok_or_else(|| invalid("it is a tar file, but not one from `perfmap-gen pack`"))?;
-        let manifest: Manifest = serde_json::from_slice(&manifest.read_text()?)
-            .map_err(|error| invalid(format!("its manifest is damaged ({error})")))?;
-        if manifest.version != VERSION {
-            return Err(invalid(format!(
-                "it has format version {}, which needs a newer perfmap-gen",
-                manifest.version
-            )));
-        }
-        if let Some((name, _)) =
-            manifest.members.iter().find(|(name, size)| members.get(*name).is_none_or(|blob| blob.len() != **size))
-        {
-            return Err(invalid(format!("it is cut short: {name} is not there whole")));
-        }
-        members.retain(|name, _| manifest.members.contains_key(name));
-        let unique: rustc_hash::FxHashSet<_> = manifest.entries.into_iter().collect();
-        let entry = |id| {
-            entry(&members, id)
-                .ok_or_else(|| invalid(format!("the content of its entry {id} is not what that ID says")))
         };
+        let manifest = Manifest::parse(&manifest)?;
+        manifest.check_sizes(&members)?;
+        members.retain(|name, _| manifest.members.contains_key(name));
+
+        let distinct_ids: FxHashSet<_> = manifest.entries.into_iter().collect();
+        let mut entries = Vec::new();
+        for id in distinct_ids {
+            let Some(entry) = verified_entry(&members, id) else {
+                return Err(invalid(format!(
+                    "the content of its entry {id} is not what that ID says"
+                )));
+            };
+            entries.push(entry);
+        }
         Ok(Self {
-            entries: unique.into_iter().map(entry).collect::<io::Result<_>>()?,
             members,
+            entries,
             containers: manifest.containers,
             kernel_build_id: manifest.kernel_build_id,
         })
     }
 
-    pub fn open(path: &Path) -> Result<Self> {
-        let file =
-            if path == Path::new("-") { crate::recording::spool(&mut io::stdin(), &[]) } else { Root::HOST.open(path) };
-        let pack = file.and_then(|file| Self::read(&file)).context(|| format!("cannot read {}", path.display()));
-        pack.map_err(|error| {
-            if error.help.is_none() {
-                error.help("copy the pack again, or make it anew with `perfmap-gen pack`")
-            } else {
-                error
-            }
-        })
-    }
-
+    /// Adds its entries and its kernel's symbols to perf's cache.
     pub fn fill(&self, cache: &PerfCache) -> Result<()> {
-        let fill = || {
-            self.entries.iter().try_for_each(|entry| cache.add_entry(entry, None))?;
-            let kernel = self.kernel_build_id.zip(self.members.get(KALLSYMS));
-            kernel.map_or(Ok(()), |(id, text)| cache.add_kallsyms(id, text))
-        };
-        fill().context(|| cache.failure())
+        for entry in &self.entries {
+            cache.add_entry(entry, None).context(|| cache.failure())?;
+        }
+        if let Some(id) = self.kernel_build_id
+            && let Some(kallsyms) = self.members.get(KALLSYMS)
+        {
+            cache
+                .add_kallsyms(id, kallsyms)
+                .context(|| cache.failure())?;
+        }
+        Ok(())
     }
 
-    /// The recording's files, with their names if it is a folder.
-    pub fn parts(&self) -> Vec<(Option<std::path::PathBuf>, Blob)> {
-        let in_folder = self.members.iter().filter_map(|(name, blob)| {
-            let name = name
-                .strip_prefix(RECORDING)?
-                .strip_prefix('/')
-                .filter(|&name| name == MAIN_PART || part_number(name).is_some())?;
-            Some((Some(name.into()), blob.clone()))
-        });
-        self.members.get(RECORDING).map_or_else(|| in_folder.collect(), |file| vec![(None, file.clone())])
+    /// The recording's files, with their names if it is a directory.
+    pub fn parts(&self) -> Vec<(Option<PathBuf>, Blob)> {
+        if let Some(file) = self.members.get(RECORDING) {
+            return vec![(None, file.clone())];
+        }
+        let mut parts = Vec::new();
+        for (member, content) in &self.members {
+            if let Some(name) = part_name(member) {
+                parts.push((Some(name.into()), content.clone()));
+            }
+        }
+        parts
     }
 }
 
-/// An entry whose ID follows from its content, so that a pack cannot plant names under another's ID.
-fn entry(members: &BTreeMap<String, Blob>, id: BuildId) -> Option<CacheEntry> {
+/// The regular files in a tar file, which may be compressed.
+fn read_members(file: &Blob) -> io::Result<BTreeMap<String, Blob>> {
+    if is_compressed(file) {
+        return compression::expand(file);
+    }
+    if !archive::is_tar(file) {
+        return Err(invalid(
+            "it is not a tar file (if it is compressed other than by zstd, gzip or xz, decompress it first)",
+        ));
+    }
+    Ok(TarIndex::read(&mut file.clone())?.members_in(file))
+}
+
+/// A member's name within the recording's directory, if it is one that perf gives its files.
+fn part_name(member: &str) -> Option<&str> {
+    let name = member.strip_prefix(RECORDING)?.strip_prefix('/')?;
+    (name == MAIN_PART || part_number(name).is_some()).then_some(name)
+}
+
+/// The entry for `id`, if that ID follows from its content. So a pack cannot plant names under another's ID.
+fn verified_entry(members: &BTreeMap<String, Blob>, id: BuildId) -> Option<CacheEntry> {
     let entry = CacheEntry::read(id, |file| members.get(&member(id, file)).cloned())?;
-    let digest = described(&Elf::parse(entry.symbols.bytes.clone()).ok()?);
-    entry.binary.as_ref().is_none_or(|binary| binary.digest().ok() == digest).then_some(entry)
+    let expected_digest = described(&Elf::parse(entry.symbols.bytes.clone()).ok()?);
+    if let Some(binary) = &entry.binary
+        && binary.digest().ok() != expected_digest
+    {
+        return None;
+    }
+    Some(entry)
 }

@@ -3,27 +3,47 @@
 //! The format has no room for a signature, so ours is in the file's timestamps: the nanoseconds of
 //! its modification time are a hash of its size and seconds. Any write by another program ends that.
 
-use crate::id::{Digest, Pid, Stamp};
-use crate::process::Process;
-use crate::sys::atomic::Draft;
+use crate::base::id::{Digest, Inode, Pid, Stamp};
+use crate::perfdata::words;
+use crate::proc::Process;
+use crate::proc::procfs::Proc;
+use crate::sys::atomic::{AtomicFile, directory_of};
 use crate::sys::clock::{self, SECOND};
-use std::fs;
+use crate::sys::fs::Root;
+use rustix::fs::{XattrFlags, fsetxattr, lgetxattr};
+use rustix::process::geteuid;
+use std::fs::{self, Metadata};
 use std::io;
+use std::os::unix::fs::{MetadataExt, fchown};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
 
-/// perf ignores TMPDIR.
-pub(crate) const FOLDER: &str = "/tmp";
+/// Where perf looks for maps. It ignores TMPDIR.
+pub(crate) const DIRECTORY: &str = "/tmp";
+/// The extended attribute that has a hash of all that went into a map of ours.
+const RECIPE_ATTRIBUTE: &str = "user.perfmap-gen.content";
+/// A file's times lag behind the clock by up to a tick, and this is more than one.
+const FILE_TIME_LAG: i64 = SECOND / 50;
 
 pub(crate) fn path(pid: Pid) -> PathBuf {
-    format!("{FOLDER}/perf-{pid}.map").into()
+    format!("{DIRECTORY}/perf-{pid}.map").into()
 }
 
+/// The pid in a name of the form `perf-PID.map`.
 pub(crate) fn pid_in(file_name: &str) -> Option<Pid> {
-    file_name.strip_prefix("perf-")?.strip_suffix(".map")?.parse().ok()
+    file_name
+        .strip_prefix("perf-")?
+        .strip_suffix(".map")?
+        .parse()
+        .ok()
 }
 
-/// Who may read a map that we write.
+fn pid_in_path(path: &Path) -> Option<Pid> {
+    pid_in(path.file_name()?.to_str()?)
+}
+
+/// Who may read a map that we write. With no owner, a map where runtimes write theirs belongs to its process's user.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Access {
     pub mode: u32,
@@ -33,61 +53,170 @@ pub(crate) struct Access {
 
 impl Default for Access {
     fn default() -> Self {
-        Self { mode: 0o600, owner: None, group: None }
+        Self {
+            mode: 0o600,
+            owner: None,
+            group: None,
+        }
     }
 }
 
-const CONTENT: &str = "user.perfmap-gen.content";
+impl Access {
+    fn is_that_of(self, meta: &Metadata) -> bool {
+        meta.mode() & !libc::S_IFMT == self.mode
+            && meta.uid() == self.owner.unwrap_or(geteuid().as_raw())
+            && self.group.is_none_or(|group| group == meta.gid())
+    }
+}
 
+/// The nanoseconds that mark a map of this size, modified in this second, as ours.
 fn signature(size: u64, seconds: i64) -> i64 {
-    let hash = Digest::of(&crate::perfdata::words(&[size, seconds as u64])).0;
-    i64::from(u32::from_le_bytes([hash[0], hash[1], hash[2], hash[3]])) % SECOND
+    let [a, b, c, d, ..] = Digest::of(&words(&[size, seconds as u64])).0;
+    i64::from(u32::from_le_bytes([a, b, c, d])) % SECOND
 }
 
+/// Whether a file has our signature.
 pub(crate) fn is_ours(stamp: Stamp) -> bool {
-    stamp.modified.rem_euclid(SECOND) == signature(stamp.size, stamp.modified.div_euclid(SECOND))
+    let seconds = stamp.modified.div_euclid(SECOND);
+    let nanoseconds = stamp.modified.rem_euclid(SECOND);
+    nanoseconds == signature(stamp.size, seconds)
 }
 
-/// Whether a file was last written before `started`. File times lag by up to a tick.
+/// Whether a file was last written before `started`.
 pub(crate) fn is_from_before(stamp: Stamp, started: i64) -> bool {
-    stamp.modified < started.saturating_sub(SECOND / 50)
+    stamp.modified < started.saturating_sub(FILE_TIME_LAG)
 }
 
-/// Whether another program is writing the map at `path` for `process`. A file from before its
-/// start was left by an earlier owner of the pid.
-pub(crate) fn is_foreign(path: &Path, process: &Process) -> bool {
-    let Ok(meta) = fs::symlink_metadata(path) else { return false };
-    if meta.is_symlink() {
-        // People link to the map inside a container. Any other link is replaced, never followed.
-        let target = fs::read_link(path).unwrap_or_default();
-        return target.file_name().and_then(|name| pid_in(name.to_str()?)).is_some() && path.exists();
+/// Whether a runtime in `process` would write its own map at `path`, however that is spelled.
+pub(crate) fn is_place_for(path: &Path, process: &Process) -> bool {
+    let Some(pid) = pid_in_path(path) else {
+        return false;
+    };
+    let Some(directory) = inode_at(directory_of(path)) else {
+        return false;
+    };
+    if pid == process.id.pid && inode_at(DIRECTORY.as_ref()) == Some(directory) {
+        return true;
+    }
+    // In a container, a runtime goes by its innermost pid and its own /tmp.
+    process.nested_pids.last() == Some(&pid) && map_directory_of(process) == Some(directory)
+}
+
+fn map_directory_of(process: &Process) -> Option<Inode> {
+    process.root().ok()?.inode_at(DIRECTORY.as_ref()).ok()
+}
+
+fn inode_at(path: &Path) -> Option<Inode> {
+    Root::HOST.inode_at(path).ok()
+}
+
+/// What is at the place of a process's map.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum MapSlot {
+    /// Nothing, a map of ours, or something else that is no program's map.
+    Replaceable,
+    /// The map of a JIT that had the pid before this process. A recording may need it.
+    Abandoned,
+    /// A file that the process has open, or that another program has written since the process started.
+    InUse,
+}
+
+/// Whether the process has the file at `path` open. It would go on writing to one that we had replaced.
+pub(crate) fn is_open_in(path: &Path, process: &Process) -> bool {
+    inode_at(path).is_some_and(|inode| process.has_open(inode))
+}
+
+/// What is at `path`, where the map of `process` belongs. `None` stands for a pid that no process has now.
+pub(crate) fn occupant(path: &Path, process: Option<&Process>) -> MapSlot {
+    let Ok(meta) = fs::symlink_metadata(path) else {
+        return MapSlot::Replaceable;
+    };
+    if process.is_some_and(|process| is_open_in(path, process)) {
+        return MapSlot::InUse;
+    }
+    // People link to the map inside a container. Any other link is replaced, and never followed.
+    if meta.is_symlink() && is_link_to_map(path) {
+        return MapSlot::InUse;
     }
     let stamp = Stamp::from(&meta);
-    let held = || process.descriptors().is_ok_and(|open| open.iter().any(|(_, name)| name.as_path() == path));
-    meta.is_file() && !is_ours(stamp) && (!is_from_before(stamp, process.started()) || held())
+    if !meta.is_file() || is_ours(stamp) {
+        return MapSlot::Replaceable;
+    }
+    match process {
+        Some(process) if !is_from_before(stamp, process.started()) => MapSlot::InUse,
+        _ => MapSlot::Abandoned,
+    }
+}
+
+fn is_link_to_map(link: &Path) -> bool {
+    let target = fs::read_link(link).unwrap_or_default();
+    pid_in_path(&target).is_some() && link.exists()
+}
+
+/// Whether another program is writing the map of `process` that perf reads.
+pub(crate) fn is_foreign(process: &Process) -> bool {
+    occupant(&path(process.id.pid), Some(process)) == MapSlot::InUse
+}
+
+/// Whether the map under this process's pid is one that we wrote before the process started.
+pub(crate) fn is_ours_for_earlier_owner(process: &Process) -> bool {
+    let Ok(meta) = fs::symlink_metadata(path(process.id.pid)) else {
+        return false;
+    };
+    let stamp = Stamp::from(&meta);
+    // The modification time is our signature, so only the change time says when the map was written.
+    is_ours(stamp) && stamp.changed < process.started()
+}
+
+/// Whether a map of ours has outlived the process that it was written for.
+pub(crate) fn is_orphaned(proc: &Arc<Proc>, pid: Pid, stamp: Stamp) -> bool {
+    // The modification time is our signature, so only the change time says when the map was written.
+    let written_by = stamp.changed.saturating_add(FILE_TIME_LAG);
+    match proc.process(pid) {
+        Ok(process) => process.started() > written_by,
+        Err(_) => true,
+    }
+}
+
+/// The state of the map of a pid, if it is one that we wrote.
+pub(crate) fn our_map(pid: Pid) -> Option<Stamp> {
+    let meta = fs::symlink_metadata(path(pid)).ok()?;
+    let stamp = Stamp::from(&meta);
+    (meta.is_file() && is_ours(stamp)).then_some(stamp)
 }
 
 /// Whether the map at `path` is ours, was made from `recipe`, and has this access.
 pub(crate) fn is_current(path: &Path, recipe: Digest, access: Access) -> bool {
-    use std::os::unix::fs::MetadataExt;
     let mut noted = [0; 32];
-    let same = rustix::fs::lgetxattr(path, CONTENT, &mut noted).is_ok() && noted == recipe.0;
-    same && fs::symlink_metadata(path).is_ok_and(|meta| {
-        let owned = meta.uid() == access.owner.unwrap_or(rustix::process::geteuid().as_raw())
-            && access.group.is_none_or(|group| group == meta.gid());
-        is_ours(Stamp::from(&meta)) && meta.mode() & 0o7777 == access.mode && owned
-    })
+    if lgetxattr(path, RECIPE_ATTRIBUTE, &mut noted).is_err() || noted != recipe.0 {
+        return false;
+    }
+    fs::symlink_metadata(path)
+        .is_ok_and(|meta| is_ours(Stamp::from(&meta)) && access.is_that_of(&meta))
 }
 
-/// Signs a finished map and puts it at `path`. `recipe` is a hash of all that went into it.
-pub(crate) fn publish(mut draft: Draft, path: &Path, recipe: Option<Digest>, access: Access) -> io::Result<()> {
-    let (size, seconds) = (draft.file().metadata()?.len(), clock::wall() / SECOND);
-    // Both are conveniences: without them the map is only rewritten, or left alone, more often.
-    _ = recipe.map(|recipe| rustix::fs::fsetxattr(draft.file(), CONTENT, &recipe.0, rustix::fs::XattrFlags::empty()));
-    _ = draft.file().set_modified(UNIX_EPOCH + Duration::new(seconds as u64, signature(size, seconds) as u32));
-    draft.set_mode(access.mode)?;
-    if access.owner.is_some() || access.group.is_some() {
-        std::os::unix::fs::fchown(draft.file(), access.owner, access.group)?;
+/// Signs a finished map, and gives it its mode and owner. `recipe` is a hash of all that went into it.
+pub(crate) fn seal(
+    atomic_file: &mut AtomicFile,
+    recipe: Option<Digest>,
+    access: Access,
+) -> io::Result<()> {
+    let size = atomic_file.file().metadata()?.len();
+    let seconds = clock::wall() / SECOND;
+    // The recipe and the signature may fail to be set. The map is then only rewritten, or left alone, more often.
+    if let Some(recipe) = recipe {
+        _ = fsetxattr(
+            atomic_file.file(),
+            RECIPE_ATTRIBUTE,
+            &recipe.0,
+            XattrFlags::empty(),
+        );
     }
-    draft.replace(path)
+    let signed_time = UNIX_EPOCH + Duration::new(seconds as u64, signature(size, seconds) as u32);
+    _ = atomic_file.file().set_modified(signed_time);
+    atomic_file.set_mode(access.mode)?;
+    if access.owner.is_some() || access.group.is_some() {
+        fchown(atomic_file.file(), access.owner, access.group)?;
+    }
+    Ok(())
 }

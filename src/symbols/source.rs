@@ -1,121 +1,140 @@
-//! What every source of function names takes and gives.
+//! The sources of function names, and what each of them takes and gives.
 
-use crate::addr::{ElfAddr, Span};
-use crate::elf::Elf;
-use crate::elf::symtab::Symbol;
+use super::debug_files::DebugFiles;
+use super::elf::Elf;
+use super::elf::symtab::Symbol;
+use crate::base::addr::{ElfAddr, Span};
 use std::borrow::Cow;
 
-/// Where a function's name and bounds came from.
+/// Where a function's name and bounds came from. Stored tables hold the variants' numbers, so a new one goes last.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Source {
+pub(crate) enum NameSource {
     Symtab,
     /// The `.symtab` of a separate debug file.
     DebugFile,
     Dynsym,
     MiniDebugInfo,
+    /// Go's function table.
     Pclntab,
     Plt,
     Dwarf,
+    /// An unwind table, which gives bounds but no name.
     EhFrame,
     JitMap,
     Kallsyms,
     /// A description of code that is no function.
     Label,
-    /// One of our symbol files from before they said.
+    /// One of our symbol files in perf's cache that does not state its sources.
     Cache,
     /// The label of JIT code whose owner is not known.
     Contested,
 }
 
-impl Source {
-    pub(super) const ALL: [Self; 13] = {
-        use Source::*;
-        [
-            Symtab,
-            DebugFile,
-            Dynsym,
-            MiniDebugInfo,
-            Pclntab,
-            Plt,
-            Dwarf,
-            EhFrame,
-            JitMap,
-            Kallsyms,
-            Label,
-            Cache,
-            Contested,
-        ]
-    };
+impl NameSource {
+    const ALL: [Self; 13] = [
+        Self::Symtab,
+        Self::DebugFile,
+        Self::Dynsym,
+        Self::MiniDebugInfo,
+        Self::Pclntab,
+        Self::Plt,
+        Self::Dwarf,
+        Self::EhFrame,
+        Self::JitMap,
+        Self::Kallsyms,
+        Self::Label,
+        Self::Cache,
+        Self::Contested,
+    ];
+
+    /// The source that a stored byte stands for, if there is one.
+    pub(super) fn decode(byte: u8) -> Option<Self> {
+        Self::ALL.get(usize::from(byte)).copied()
+    }
+
+    /// Like [`Self::decode`], but an unknown byte stands for [`Self::Cache`].
+    pub fn of_byte(byte: u8) -> Self {
+        Self::decode(byte).unwrap_or(Self::Cache)
+    }
 
     pub fn name(self) -> &'static str {
-        let names = [
-            "symtab",
-            "debug-file",
-            "dynsym",
-            "minidebuginfo",
-            "pclntab",
-            "plt",
-            "dwarf",
-            "eh-frame",
-            "jit-map",
-            "kallsyms",
-            "label",
-            "perf-cache",
-            "label",
-        ];
-        names[self as usize]
+        match self {
+            Self::Symtab => "symtab",
+            Self::DebugFile => "debug-file",
+            Self::Dynsym => "dynsym",
+            Self::MiniDebugInfo => "minidebuginfo",
+            Self::Pclntab => "pclntab",
+            Self::Plt => "plt",
+            Self::Dwarf => "dwarf",
+            Self::EhFrame => "eh-frame",
+            Self::JitMap => "jit-map",
+            Self::Kallsyms => "kallsyms",
+            Self::Label | Self::Contested => "label",
+            Self::Cache => "perf-cache",
+        }
     }
 }
 
+/// A function that a source has found in an ELF file.
 #[derive(Clone)]
-pub(super) struct Function<'a> {
+pub(super) struct ElfFunction<'a> {
     pub span: Span<ElfAddr>,
+    /// The mangled name, or nothing if only the bounds are known.
     pub name: Cow<'a, [u8]>,
-    pub source: Source,
+    pub source: NameSource,
 }
 
-/// The other files that describe a binary.
-#[derive(Clone, Default)]
-pub(crate) struct DebugFiles {
-    /// Separate debug files and unstripped copies.
-    pub files: Vec<Elf>,
-    /// The dwz file that the DWARF refers to.
-    pub supplement: Option<Elf>,
-    /// `.dwp` and `.dwo` files.
-    pub split: Vec<Elf>,
-    /// Whether stock perf finds `files` by itself.
-    pub perf_finds: bool,
-}
-
-impl DebugFiles {
-    pub fn with_dwarf<'a>(&'a self, binary: &'a Elf) -> Option<&'a Elf> {
-        [binary].into_iter().chain(&self.files).find(|file| file.has_dwarf())
-    }
-
-    pub fn iter(&self) -> impl Iterator<Item = &Elf> {
-        self.files.iter().chain(&self.supplement).chain(&self.split)
-    }
-}
+/// An ELF symbol, and the table that it is from.
+pub(super) type SourcedSymbol<'a> = (Symbol<'a>, NameSource);
 
 /// What a source has to go on.
 pub(super) struct Inputs<'a> {
     pub elf: &'a Elf,
     pub debug: &'a DebugFiles,
     /// Every ELF symbol, in address order.
-    pub symbols: &'a [(Symbol<'a>, Source)],
-    /// The bounds from `.eh_frame`, in address order.
-    pub frames: &'a [Span<ElfAddr>],
+    pub symbols: &'a [SourcedSymbol<'a>],
+    /// The range of each entry in `.eh_frame`, in address order.
+    pub unwind_ranges: &'a [Span<ElfAddr>],
     /// What the sources so far have named, in address order.
-    pub named: &'a [Function<'a>],
+    pub named: &'a [ElfFunction<'a>],
 }
 
-impl Inputs<'_> {
-    /// The frames that no one function covers.
-    pub fn open_frames(&self) -> impl Iterator<Item = Span<ElfAddr>> {
-        let mut named = self.named.iter().map(|function| function.span).peekable();
-        self.frames.iter().copied().filter(move |&frame| {
-            while named.next_if(|earlier| earlier.end <= frame.start).is_some() {}
-            named.peek().is_none_or(|function| !function.covers(frame))
+impl<'a> Inputs<'a> {
+    /// The ELF symbols at `addr` and after it.
+    pub fn symbols_from(&self, addr: ElfAddr) -> &'a [SourcedSymbol<'a>] {
+        let first = self
+            .symbols
+            .partition_point(|(symbol, _)| symbol.addr < addr);
+        &self.symbols[first..]
+    }
+
+    /// The unwind ranges that no single named function covers.
+    pub fn uncovered_unwind_ranges(&self) -> impl Iterator<Item = Span<ElfAddr>> {
+        // Both lists are in address order, so one pass over each is enough.
+        let mut named = self.named;
+        self.unwind_ranges.iter().copied().filter(move |&range| {
+            while let [first, rest @ ..] = named
+                && first.span.end <= range.start
+            {
+                named = rest;
+            }
+            named
+                .first()
+                .is_none_or(|function| !function.span.covers(range))
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_source_is_read_back_from_its_byte() {
+        for source in NameSource::ALL {
+            assert_eq!(NameSource::decode(source as u8), Some(source));
+        }
+        assert_eq!(NameSource::decode(u8::MAX), None);
+        assert_eq!(NameSource::of_byte(u8::MAX), NameSource::Cache);
     }
 }

@@ -1,68 +1,60 @@
-//! Folders for unfinished work. They go on a signal too, and after `kill -9` the next one there sweeps them up.
+//! Directories for unfinished work.
+//!
+//! Such a directory is removed when its [`Scratch`] is dropped, and also when a signal ends us. One that `kill -9` has
+//! left behind is removed by the next run that makes one in the same place.
 
 use super::atomic::TEMP_PREFIX;
-use crate::sync::lock;
+use super::process::before_ending;
+use crate::base::sync::lock;
 use rustix::fs::{Mode, OFlags};
-use std::fs::{self, File, Permissions};
+use rustix::process::geteuid;
+use std::fs::{self, DirEntry, File, Permissions};
 use std::io;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, Once};
+use std::sync::{Mutex, MutexGuard, Once};
 
 const SUFFIX: &str = ".scratch";
 
-static OURS: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
+/// The scratch directories that this process has.
+static IN_USE: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
 
 pub(crate) struct Scratch {
     path: PathBuf,
-    /// It shows others that the folder is in use.
+    /// The lock on the directory shows other processes that it is in use.
     _lock: File,
 }
 
-fn open_folder(path: &Path) -> io::Result<File> {
-    let flags = OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-    Ok(rustix::fs::open(path, flags, Mode::empty())?.into())
-}
-
-/// Removes our user's scratch folders in `folder` that no process holds.
-pub(crate) fn sweep(folder: &Path) {
-    for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
-        let is_ours =
-            entry.file_name().to_str().is_some_and(|name| name.starts_with(TEMP_PREFIX) && name.ends_with(SUFFIX))
-                && entry.metadata().is_ok_and(|meta| meta.uid() == rustix::process::geteuid().as_raw());
-        if is_ours
-            && let Ok(left) = open_folder(&entry.path())
-            && left.try_lock().is_ok()
-        {
-            _ = fs::remove_dir_all(entry.path());
-        }
-    }
-}
-
 impl Scratch {
-    pub fn new(folder: &Path) -> io::Result<Self> {
+    /// Makes a scratch directory in `directory`.
+    pub fn new(directory: &Path) -> io::Result<Self> {
         static ON_SIGNAL: Once = Once::new();
-        ON_SIGNAL.call_once(|| {
-            _ = super::process::before_ending(|| {
-                let ours = lock(&OURS);
-                // Other threads are still writing there.
-                ours.iter().for_each(|path| _ = (0..16).any(|_| fs::remove_dir_all(path).is_err() && !path.exists()));
-                ours
-            })
-        });
-        sweep(folder);
-        let (mut ours, mut builder) = (lock(&OURS), tempfile::Builder::new());
-        builder.prefix(TEMP_PREFIX).suffix(SUFFIX).permissions(Permissions::from_mode(0o700));
+        ON_SIGNAL.call_once(|| _ = before_ending(remove_all_in_use));
+        sweep(directory);
+        let mut in_use = lock(&IN_USE);
+        let mut builder = tempfile::Builder::new();
+        builder
+            .prefix(TEMP_PREFIX)
+            .suffix(SUFFIX)
+            .permissions(Permissions::from_mode(0o700));
+        // Another process's sweep may remove the new directory before we have locked it. Then we make another.
         loop {
-            let path = builder.tempdir_in(folder)?.keep();
-            // Another sweep may get there before the lock does. Where there are no locks, none sweeps.
-            match open_folder(&path).inspect(|held| _ = held.lock()) {
-                Ok(held) if path.exists() => {
-                    ours.push(path.clone());
-                    return Ok(Self { path, _lock: held });
+            let path = builder.tempdir_in(directory)?.keep();
+            match open_directory(&path) {
+                Ok(held) => {
+                    // If the filesystem has no locks, no sweep can get one either.
+                    _ = held.lock();
+                    if path.exists() {
+                        in_use.push(path.clone());
+                        return Ok(Self { path, _lock: held });
+                    }
                 }
-                Err(error) if fs::remove_dir(&path).is_ok() => return Err(error),
-                _ => {}
+                Err(error) => {
+                    // If it is still there to be removed, the failure was not a sweep's doing.
+                    if fs::remove_dir(&path).is_ok() {
+                        return Err(error);
+                    }
+                }
             }
         }
     }
@@ -74,8 +66,54 @@ impl Scratch {
 
 impl Drop for Scratch {
     fn drop(&mut self) {
-        let mut ours = lock(&OURS);
+        let mut in_use = lock(&IN_USE);
         _ = fs::remove_dir_all(&self.path);
-        ours.retain(|path| *path != self.path);
+        in_use.retain(|path| *path != self.path);
     }
+}
+
+/// Removes our scratch directories as the process ends. The guard keeps other threads from making new ones.
+fn remove_all_in_use() -> MutexGuard<'static, Vec<PathBuf>> {
+    const ATTEMPTS: usize = 16;
+    let in_use = lock(&IN_USE);
+    for path in in_use.iter() {
+        // Other threads are still writing there, so we go on until there is nothing left to remove.
+        for _ in 0..ATTEMPTS {
+            if fs::remove_dir_all(path).is_err() && !path.exists() {
+                break;
+            }
+        }
+    }
+    in_use
+}
+
+/// Removes our user's scratch directories in `directory` that no process holds.
+pub(crate) fn sweep(directory: &Path) {
+    let Ok(entries) = fs::read_dir(directory) else {
+        return;
+    };
+    for entry in entries.flatten() {
+        if is_own_scratch(&entry)
+            && let Ok(left_behind) = open_directory(&entry.path())
+            && left_behind.try_lock().is_ok()
+        {
+            _ = fs::remove_dir_all(entry.path());
+        }
+    }
+}
+
+fn is_own_scratch(entry: &DirEntry) -> bool {
+    let Ok(name) = entry.file_name().into_string() else {
+        return false;
+    };
+    name.starts_with(TEMP_PREFIX)
+        && name.ends_with(SUFFIX)
+        && entry
+            .metadata()
+            .is_ok_and(|meta| meta.uid() == geteuid().as_raw())
+}
+
+fn open_directory(path: &Path) -> io::Result<File> {
+    let flags = OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+    Ok(rustix::fs::open(path, flags, Mode::empty())?.into())
 }

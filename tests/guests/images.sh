@@ -1,7 +1,7 @@
 # shellcheck shell=bash
-# Debian's packages as folders, a disk made of those, and QEMU to boot it.
+# Debian's packages as directories, a disk made of those, and QEMU to boot it.
 
-# unpack NAME VARIANT SUITE ARCH PACKAGE,... makes the folder $tools/NAME, once.
+# unpack NAME VARIANT SUITE ARCH PACKAGE,... makes the directory $tools/NAME, once.
 unpack() {
   [[ ! -d $tools/$1 ]] || return 0
   rm -rf "${tools:?}/$1.part"

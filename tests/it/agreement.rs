@@ -1,12 +1,12 @@
 //! Where perf sees the binary but would be wrong or blind, it gets our symbols; and what it had right, it keeps.
 
-use crate::hidden::deleted;
 use crate::lab;
-use crate::support::{Lab, Names};
+use crate::support::{Lab, Names, deleted};
 
+/// Records `command` through `perfmap-gen perf`, and returns stock perf's names, which must agree with ours.
 #[track_caller]
-fn wrapped(lab: &Lab, options: &str, command: &str) -> Names {
-    lab.sh(&format!("perfmap-gen perf record $SAMPLING {options} -o perf.data -- {command} > out"));
+fn record_and_name(lab: &Lab, options: &str, command: &str) -> Names {
+    lab.record_wrapped(options, command);
     lab.assert_parity("perf.data");
     lab.names("perf.data")
 }
@@ -28,10 +28,16 @@ fn every_workload_in_plain_sight_and_hidden() {
     ] {
         println!("{build}");
         lab.sh(build);
+        let argument = if build.contains("calls.c") {
+            "plt"
+        } else {
+            "9000"
+        };
+        let visible = format!("timeout 0.3 ./app {argument}");
+        let hidden = format!("timeout 0.3 ./gone {argument}");
+        let both = format!("sh -c '{visible}; cp app gone; (sleep 0.1; rm gone) & {hidden}; true'");
         lab.with_each_perf(|| {
-            let run = |name| format!("timeout 0.3 ./{name} {}", if build.contains("calls.c") { "plt" } else { "9000" });
-            let both = format!("sh -c '{}; cp app gone; (sleep 0.1; rm gone) & {}; true'", run("app"), run("gone"));
-            wrapped(&lab, "", &both).assert_named(90.0);
+            record_and_name(&lab, "", &both).assert_named(90.0);
         });
     }
 }
@@ -39,14 +45,17 @@ fn every_workload_in_plain_sight_and_hidden() {
 #[test]
 fn a_rebuilt_program_that_keeps_its_build_id() {
     let lab = lab!("perf");
-    let build = format!("rm -f app; cc -O1 -Wl,--build-id=0x{} $F/split.c -o app", "cd".repeat(20));
+    let build = format!(
+        "rm -f app; cc -O1 -Wl,--build-id=0x{} $F/split.c -o app",
+        "cd".repeat(20)
+    );
     lab.with_each_perf(|| {
         lab.sh(&format!(
             "{build} -DMAJOR=old_major -DMINOR=old_minor; $PERF record $SAMPLING -o perf.data -- ./app 100 > out"
         ));
         lab.sh(&format!("{build}; $PERF record $SAMPLING -o perf.data -- ./app 300 > out"));
         lab.names("perf.data").assert_share("old_major", 50.0);
-        wrapped(&lab, "", "./app 300").assert_split();
+        record_and_name(&lab, "", "./app 300").assert_split();
     });
 }
 
@@ -58,7 +67,9 @@ fn a_symbol_whose_size_covers_its_neighbours() {
         ".text; .globl blob; .type blob, @function; blob: ret; .size blob, 600; .section .note.GNU-stack",
     );
     lab.sh("cc -O1 blob.s $F/split.c -o app");
-    lab.with_each_perf(|| _ = wrapped(&lab, "", "./app 300").assert_split());
+    lab.with_each_perf(|| {
+        record_and_name(&lab, "", "./app 300").assert_split();
+    });
 }
 
 #[test]
@@ -66,7 +77,14 @@ fn the_name_that_a_programmer_would_call() {
     let lab = lab!("perf");
     for flags in ["-static", ""] {
         lab.sh(&format!("cc -O1 {flags} $F/heap.c -o app"));
-        lab.with_each_perf(|| _ = wrapped(&lab, "", "./app 300").assert_share("malloc", 5.0).assert_share("free", 5.0));
+        lab.with_each_perf(|| {
+            // perf chooses among the aliases itself when it sees the binary, so our choice shows only in a pack.
+            record_and_name(&lab, "", "./app 300");
+            lab.sh("perfmap-gen pack -o all.tar; perfmap-gen unpack all.tar -o there.data");
+            lab.names("there.data")
+                .assert_share("malloc", 5.0)
+                .assert_share("free", 5.0);
+        });
     }
 }
 
@@ -75,7 +93,10 @@ fn a_damaged_entry_of_ours_is_mended() {
     let lab = lab!("perf");
     let app = deleted(&lab, "");
     lab.record(app.pid, "");
-    lab.sh(&format!("perfmap-gen --pid {}; perfmap-gen inject -o earlier.data", app.pid));
+    lab.sh(&format!(
+        "perfmap-gen --pid {}; perfmap-gen inject -o earlier.data",
+        app.pid
+    ));
     drop(app);
     for damage in [
         "truncate -s 0 $link/debug",
@@ -91,24 +112,6 @@ fn a_damaged_entry_of_ours_is_mended() {
             lab.names("fixed.data").assert_split();
         }
     }
-}
-
-#[test]
-fn top_keeps_two_builds_with_one_name_apart() {
-    let lab = lab!("root" "perf");
-    let (first, second) = (deleted(&lab, ""), deleted(&lab, "-DMAJOR=other_major -DMINOR=other_minor"));
-    lab.with_each_perf(|| {
-        let mut top = lab
-            .spawn(&format!("exec perfmap-gen perf top --stdio -e cpu-clock:u -d 1 -p {},{}", first.pid, second.pid));
-        top.wait_for("PerfTop", 3);
-        let log = top.log();
-        let screens: Vec<_> = log.split("PerfTop").collect();
-        assert!(
-            screens.iter().any(|screen| screen.contains("three_quarters") && screen.contains("other_major")),
-            "{log}"
-        );
-        top.stop("TERM");
-    });
 }
 
 #[test]
@@ -139,9 +142,11 @@ fn an_inlined_function_from_a_dwz_file() {
 fn symbols_that_were_put_in_perf_s_cache_are_kept() {
     let lab = lab!("perf");
     lab.with_each_perf(|| {
-        lab.sh("cc -O1 $F/split.c -o full; strip full -o app; $PERF buildid-cache --add full; rm full");
+        lab.sh(
+            "cc -O1 $F/split.c -o full; strip full -o app; $PERF buildid-cache --add full; rm full",
+        );
         for options in ["", "-g"] {
-            wrapped(&lab, options, "./app 300").assert_split();
+            record_and_name(&lab, options, "./app 300").assert_split();
         }
     });
 }

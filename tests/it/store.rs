@@ -1,40 +1,46 @@
 //! The store, `gc`, and what happens when writing goes wrong.
 
-use crate::hidden::deleted;
 use crate::lab;
-use crate::support::{Lab, parse_map};
+use crate::support::{Lab, deleted, parse_map};
 
 const STORE: &str = "home/.local/state/perfmap-gen";
 
+fn files_in(lab: &Lab, store: &str, directory: &str) -> String {
+    let command = format!("find {store}/{directory} -type f -not -name '.*'");
+    lab.run(&command).stdout
+}
+
+fn is_snapshot(path: &str) -> bool {
+    path.contains('-') && path.ends_with(".json") && !path.ends_with("boot.json")
+}
+
 /// Every object has the content that its name says, and every snapshot has its objects.
 fn assert_consistent(lab: &Lab, store: &str) {
-    let files = |folder: &str| lab.run(&format!("find {store}/{folder} -type f -not -name '.*'")).stdout;
-    for object in files("objects").lines() {
-        assert!(
-            object.ends_with(blake3::hash(&std::fs::read(lab.path(object)).unwrap()).to_hex().as_str()),
-            "{object}"
-        );
+    for object in files_in(lab, store, "objects").lines() {
+        let hash = blake3::hash(&lab.read_bytes(object)).to_hex();
+        assert!(object.ends_with(hash.as_str()), "{object}");
     }
-    for snapshot in files("boots")
-        .lines()
-        .filter(|name| name.contains('-') && name.ends_with(".json") && !name.ends_with("boot.json"))
-    {
-        let snapshot: serde_json::Value = serde_json::from_str(&lab.read(snapshot)).unwrap();
-        assert!(
-            snapshot["binaries"]
-                .as_array()
-                .unwrap()
-                .iter()
-                .all(|saved| lab.path(&format!("{store}/objects/{}", saved["file"].as_str().unwrap())).exists())
-        );
+    for path in files_in(lab, store, "boots").lines() {
+        if !is_snapshot(path) {
+            continue;
+        }
+        let snapshot: serde_json::Value = serde_json::from_str(&lab.read(path)).unwrap();
+        for binary in snapshot["binaries"].as_array().unwrap() {
+            let object = binary["file"].as_str().unwrap();
+            assert!(lab.path(&format!("{store}/objects/{object}")).exists());
+        }
     }
 }
 
 #[test]
 fn each_binary_is_held_once_and_no_save_holds_none() {
     let lab = lab!();
-    let (first, second) = (deleted(&lab, ""), deleted(&lab, ""));
-    lab.sh(&format!("perfmap-gen --no-save --pid {}; test ! -e {STORE}", first.pid));
+    let first = deleted(&lab, "");
+    let second = deleted(&lab, "");
+    lab.sh(&format!(
+        "perfmap-gen --no-save --pid {}; test ! -e {STORE}",
+        first.pid
+    ));
     lab.sh(&format!(
         "perfmap-gen --pid {},{}; test $(grep -l three_quarters {STORE}/objects/* | wc -l) = 1",
         first.pid, second.pid
@@ -44,10 +50,17 @@ fn each_binary_is_held_once_and_no_save_holds_none() {
         first.pid
     ))
     .prints("1\n");
-    lab.run(&format!("echo 99 > {STORE}/perfmap-gen-store; perfmap-gen gc")).exits(1).says("format version 99");
-    lab.run(&format!("mkdir -m 777 open; perfmap-gen --store open --pid {}", first.pid))
-        .exits(1)
-        .says("is not private");
+    lab.run(&format!(
+        "echo 99 > {STORE}/perfmap-gen-store; perfmap-gen gc"
+    ))
+    .exits(1)
+    .says("format version 99");
+    lab.run(&format!(
+        "mkdir -m 777 open; perfmap-gen --store open --pid {}",
+        first.pid
+    ))
+    .exits(1)
+    .says("is not private");
 }
 
 #[test]
@@ -83,9 +96,17 @@ fn a_full_disk_gives_one_message_and_loses_nothing() {
     ] {
         lab.write("run", format!("mount -t tmpfs -o size=$(($(stat -c %s perf.data) + 8192)) none small; cp perf.data small; perfmap-gen {command}; status=$?
             cmp perf.data small/perf.data && test ! -e out -a ! -e small/out && ! find small | grep /.perfmap && exit $status; exit 99"));
-        let output =
-            lab.run("unshare --mount bash run").exits(1).says("No space left on device").says("help: free some space");
-        assert_eq!(output.stderr.matches("error:").count(), 1, "{}", output.stderr);
+        let output = lab
+            .run("unshare --mount bash run")
+            .exits(1)
+            .says("No space left on device")
+            .says("help: free some space");
+        assert_eq!(
+            output.stderr.matches("error:").count(),
+            1,
+            "{}",
+            output.stderr
+        );
     }
 }
 
@@ -94,18 +115,29 @@ fn killed_at_any_moment_or_twenty_at_once() {
     let lab = lab!("perf");
     let app = deleted(&lab, "");
     lab.record(app.pid, "");
-    lab.sh("cp perf.data original; perfmap-gen inject -o fixed; perfmap-gen pack -o profile.tar; perfmap-gen unpack profile.tar -o unpacked; perfmap-gen report -o table");
-    let map = lab.sh(&format!("perfmap-gen --pid {} -o map; cat map", app.pid)).stdout;
+    // As in each run below, the cache has nothing of perf's own, such as its copy of the vDSO.
+    lab.sh("rm -rf home/.debug; cp perf.data original; perfmap-gen inject -o fixed; perfmap-gen pack -o profile.tar; perfmap-gen unpack profile.tar -o unpacked; perfmap-gen report -o table");
+    let map = lab
+        .sh(&format!("perfmap-gen --pid {} -o map; cat map", app.pid))
+        .stdout;
     parse_map(&map);
     for (command, result, expected) in [
         (format!("--pid {} -o out", app.pid), "out", "map"),
-        (format!("watch --once --pid {}", app.pid), &*app.map_path(), "map"),
+        (
+            format!("watch --once --all-maps --pid {}", app.pid),
+            &*app.map_path(),
+            "map",
+        ),
         ("inject -o out".into(), "out", "fixed"),
         ("inject -i out --in-place".into(), "out", "fixed"),
         ("pack -o out".into(), "out", "profile.tar"),
         ("unpack profile.tar -o out".into(), "out", "unpacked"),
         ("report -o out".into(), "out", "table"),
-        (format!("gc --max-size 0 -q & perfmap-gen --pid {} -o out", app.pid), "out", "map"),
+        (
+            format!("gc --max-size 0 -q & perfmap-gen --pid {} -o out", app.pid),
+            "out",
+            "map",
+        ),
     ] {
         println!("{command}");
         let (reset, untouched) = if command.contains("in-place") {
@@ -117,7 +149,9 @@ fn killed_at_any_moment_or_twenty_at_once() {
             lab.run(&format!(
                 "rm -rf home/.debug {STORE}; {reset}; timeout -s KILL 0.{ms:03} perfmap-gen {command}; wait"
             ));
-            lab.sh(&format!("test ! -e {result} || cmp {result} {expected} || {untouched}"));
+            lab.sh(&format!(
+                "test ! -e {result} || cmp {result} {expected} || {untouched}"
+            ));
             assert_consistent(&lab, STORE);
         }
         lab.sh(&format!("{reset}; for i in $(seq 20); do (perfmap-gen {command}) & pids+=($!); done; for pid in ${{pids[@]}}; do wait $pid; done; cmp {result} {expected}"));
@@ -127,36 +161,64 @@ fn killed_at_any_moment_or_twenty_at_once() {
     lab.injected("").assert_split();
 }
 
+/// A linear congruential generator, so that every run does the same damage.
+struct Random(u64);
+
+impl Random {
+    fn below(&mut self, bound: usize) -> usize {
+        self.0 = self
+            .0
+            .wrapping_mul(6364136223846793005)
+            .wrapping_add(1442695040888963407);
+        (self.0 >> 33) as usize % bound
+    }
+}
+
+/// Overwrites up to twelve bytes. Most are near the two ends of the file, where its headers and tables are.
+fn damage(bytes: &mut [u8], random: &mut Random) {
+    for _ in 0..1 + random.below(12) {
+        let near_start = random.below(1500);
+        let near_end = bytes.len() - 1 - near_start;
+        let anywhere = random.below(bytes.len());
+        let at = [near_start, near_end, anywhere][random.below(3)];
+        let values = [0, 0xff, 0x7f, random.below(256) as u8];
+        bytes[at] = values[random.below(4)];
+    }
+}
+
 #[test]
 fn damaged_files_get_an_answer_or_an_error() {
     let lab = lab!("perf");
     let app = deleted(&lab, "-g");
     lab.record(app.pid, "-g");
-    lab.sh(&format!("cp /proc/{}/exe elf; perfmap-gen pack --symbols-only -o pack", app.pid));
-    let mut state = 1u64;
-    let mut random = |below: usize| {
-        state = state.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
-        (state >> 33) as usize % below
-    };
+    lab.sh(&format!(
+        "cp /proc/{}/exe elf; perfmap-gen pack --symbols-only -o pack",
+        app.pid
+    ));
+    let mut random = Random(1);
     for (file, command) in [
         ("elf", "--binary bad --base 0 -o -"),
         ("perf.data", "inject -i bad -o out"),
         ("perf.data", "report -i bad"),
         ("pack", "unpack bad -o out"),
     ] {
-        let whole = std::fs::read(lab.path(file)).unwrap();
+        let whole = lab.read_bytes(file);
         for round in 0..40 {
             let mut bytes = whole.clone();
-            for _ in 0..1 + random(12) {
-                // Headers and tables are at the two ends.
-                let (near, far) = (random(1500), random(bytes.len()));
-                let at = [near, bytes.len() - 1 - near, far][random(3)];
-                bytes[at] = [0, 0xff, 0x7f, random(256) as u8][random(4)];
+            damage(&mut bytes, &mut random);
+            if round % 8 == 0 {
+                bytes.truncate(random.below(bytes.len()));
             }
-            bytes.truncate(if round % 8 == 0 { random(bytes.len()) } else { bytes.len() });
             lab.write("bad", bytes);
-            let output = lab.run(&format!("ulimit -v 2097152; ulimit -t 5; perfmap-gen {command} > /dev/null"));
-            assert!(matches!(output.status, 0 | 1), "round {round} of {command}: {} {}", output.status, output.stderr);
+            let output = lab.run(&format!(
+                "ulimit -v 2097152; ulimit -t 5; perfmap-gen {command} > /dev/null"
+            ));
+            assert!(
+                matches!(output.status, 0 | 1),
+                "round {round} of {command}: {} {}",
+                output.status,
+                output.stderr
+            );
         }
     }
 }

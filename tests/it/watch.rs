@@ -1,15 +1,9 @@
 //! Sidecar and cron: names that outlive the process.
 
-use crate::hidden::deleted;
 use crate::lab;
-use crate::map::as_user;
-use crate::support::{Lab, Names, Running, runscs, wait_until};
-
-fn watch(lab: &Lab, options: &str) -> Running {
-    let mut watch = lab.spawn(&format!("exec perfmap-gen watch -v --interval 100ms {options}"));
-    watch.wait_for("watching", 1);
-    watch
-}
+use crate::support::{Lab, MARK, Names, as_user, deleted, runscs, start_watch, wait_until};
+use serde_json::Value;
+use std::path::Path;
 
 #[test]
 fn names_are_right_after_the_container_is_gone() {
@@ -18,8 +12,14 @@ fn names_are_right_after_the_container_is_gone() {
         println!("under {runtime}");
         lab.rootfs();
         lab.sh("cc -O1 $F/split.c -o rootfs/bin/app");
-        let mut container = lab.container(&runtime, "echo ready; read go; /bin/app 800; echo over; read go");
-        let mut watch = watch(&lab, &format!("--container {:.12} --runtime-root state", container.id));
+        let mut container = lab.container(
+            &runtime,
+            "echo ready; read go; /bin/app 800; echo over; read go",
+        );
+        let mut watch = start_watch(
+            &lab,
+            &format!("--container {:.12} --runtime-root state", container.id),
+        );
         let pids = lab.sh(&format!("perfmap-gen --json --no-save --container {:.12} --runtime-root state | tr -d ' \\n' | grep -oP 'perf_pids\":.\\K[0-9,]+'", container.id)).stdout;
         let mut perf = lab.start_recording(&format!("-p {}", pids.trim()));
         container.process.send_line();
@@ -30,10 +30,22 @@ fn names_are_right_after_the_container_is_gone() {
         perf.stop("INT");
         assert_eq!(watch.stop("TERM"), 0);
         assert!(lab.names("perf.data").share("[unknown]") > 90.0);
-        lab.injected("").assert_split_of("three_quarters", "one_quarter", 90.0).assert_in("three_quarters", "/bin/app");
-        lab.sh(&format!("perfmap-gen report --sort container,symbol --container {id:.12}"))
-            .prints(&format!("{id:.12}  [.] three_quarters"));
+        lab.injected("")
+            .assert_split_of("three_quarters", "one_quarter", 90.0)
+            .assert_in("three_quarters", "/bin/app");
+        lab.sh(&format!(
+            "perfmap-gen report --sort container,symbol --container {id:.12}"
+        ))
+        .prints(&format!("{id:.12}  [.] three_quarters"));
     }
+}
+
+/// Each job has one function whose name begins with `job_`.
+fn named_jobs(names: &Names) -> usize {
+    let functions = names.0.keys();
+    functions
+        .filter(|(name, _)| name.starts_with("job_"))
+        .count()
 }
 
 #[test]
@@ -44,14 +56,14 @@ fn jobs_of_50_ms_with_deleted_binaries() {
     lab.write("jobs", "echo ready; read go
         for i in $(seq 200); do sed s/three_quarters/job_$((1000000000 + i))/ app > job; chmod +x job; exec 3< job; rm job; /proc/self/fd/3 50 > /dev/null; done");
     let mut jobs = lab.start("bash jobs");
-    let (mut watch, mut perf) =
-        (watch(&lab, &format!("--pid {} --no-map", jobs.pid)), lab.start_recording(&format!("-p {}", jobs.pid)));
+    let mut watch = start_watch(&lab, &format!("--pid {} --no-map", jobs.pid));
+    let mut perf = lab.start_recording(&format!("-p {}", jobs.pid));
     jobs.send_line();
     assert_eq!((jobs.wait(), watch.wait()), (0, 0));
     perf.stop("INT");
-    let named = |names: Names| names.0.keys().filter(|(name, _)| name.starts_with("job_")).count();
-    assert_eq!(named(lab.names("perf.data")), 0);
-    let jobs = named(lab.injected(""));
+
+    assert_eq!(named_jobs(&lab.names("perf.data")), 0);
+    let jobs = named_jobs(&lab.injected(""));
     println!("{jobs} of 200 jobs are named");
     assert!(jobs >= 190, "{jobs} of 200 jobs are named");
 }
@@ -77,20 +89,25 @@ fn dlopen_and_dlclose_are_followed_by_events_and_by_polling() {
         perf.stop("INT");
         app.send_line();
         assert_eq!((app.wait(), watch.wait()), (0, 0));
-        lab.injected("").assert_named(99.0).assert_split_of("three_quarters", "one_quarter", 15.0).assert_split_of(
-            "other_major",
-            "other_minor",
-            15.0,
-        );
-        assert!(
-            watch
-                .log()
-                .lines()
-                .all(|line| serde_json::from_str::<serde_json::Value>(line).unwrap()["level"].is_string())
-        );
+        // A poll that finds nothing new is not saved, so only events show that the first library stayed.
+        let mark = if sidecar.is_empty() { "" } else { MARK };
+        lab.injected("")
+            .assert_named(99.0)
+            .assert_split_of(
+                &format!("three_quarters{mark}"),
+                &format!("one_quarter{mark}"),
+                15.0,
+            )
+            .assert_split_of("other_major", "other_minor", 15.0);
+        for line in watch.log().lines() {
+            let message: Value = serde_json::from_str(line).unwrap();
+            assert!(message["level"].is_string());
+        }
         assert_eq!(watch.log().contains("polling every"), !sidecar.is_empty());
         assert!(
-            lab.read("metrics").contains("# TYPE perfmap_gen_snapshots_total counter\nperfmap_gen_snapshots_total ")
+            lab.read("metrics").contains(
+                "# TYPE perfmap_gen_snapshots_total counter\nperfmap_gen_snapshots_total "
+            )
         );
     }
 }
@@ -100,36 +117,53 @@ fn a_process_whose_events_were_lost_is_found_anyway() {
     let lab = lab!();
     lab.sh("cc -O1 $F/split.c -o app");
     let flood = "for i in $(seq 3000); do /bin/true; done";
-    let mut jobs =
-        lab.start(&format!("taskset -c 0 bash -c 'echo ready; read go; {flood}; ./app & read go; /bin/true; wait'"));
-    let mut watch = watch(&lab, &format!("--pid {} --no-map --metrics-file metrics", jobs.pid));
-    watch.signal("STOP", false);
+    let mut jobs = lab.start(&format!(
+        "taskset -c 0 bash -c 'echo ready; read go; {flood}; ./app & read go; /bin/true; wait'"
+    ));
+    let mut watch = start_watch(
+        &lab,
+        &format!("--pid {} --no-map --metrics-file metrics", jobs.pid),
+    );
+    watch.pause();
     jobs.send_line();
     jobs.wait_for("ready", 2);
-    watch.signal("CONT", false);
+    watch.resume();
     watch.wait_for("(app)", 1);
     // The kernel reports the loss with its next record.
     jobs.send_line();
-    wait_until("the loss is counted", || lab.run("grep '^perfmap_gen_lost_events_total [1-9]' metrics").status == 0);
+    wait_until("the loss is counted", || {
+        lab.succeeds("grep '^perfmap_gen_lost_events_total [1-9]' metrics")
+    });
     assert_eq!(watch.stop("TERM"), 0);
 }
 
 /// A cgroup of our own in each kind of hierarchy that is mounted.
-struct Cgroups<'a>(&'a Lab, Vec<String>);
+struct Cgroups<'a> {
+    lab: &'a Lab,
+    directories: Vec<String>,
+}
 
 impl<'a> Cgroups<'a> {
     fn new(lab: &'a Lab) -> Self {
         let mounts = lab
             .sh("findmnt -nro TARGET -t cgroup2 | head -1; findmnt -nro TARGET -t cgroup | grep pids || true")
             .stdout;
-        let folders = mounts.lines().map(|mount| format!("{mount}/perfmap-gen-test-{}", std::process::id()));
-        Self(lab, folders.inspect(|folder| _ = lab.sh(&format!("mkdir -p {folder}/below"))).collect())
+        let mut directories = Vec::new();
+        for mount in mounts.lines() {
+            let directory = format!("{mount}/perfmap-gen-test-{}", std::process::id());
+            lab.sh(&format!("mkdir -p {directory}/below"));
+            directories.push(directory);
+        }
+        Self { lab, directories }
     }
 }
 
 impl Drop for Cgroups<'_> {
     fn drop(&mut self) {
-        self.1.iter().for_each(|folder| _ = self.0.run(&format!("rmdir {folder}/below {folder}")));
+        for directory in &self.directories {
+            self.lab
+                .run(&format!("rmdir {directory}/below {directory}"));
+        }
     }
 }
 
@@ -137,20 +171,25 @@ impl Drop for Cgroups<'_> {
 fn a_cgroup_is_watched_and_recorded() {
     let lab = lab!("root" "perf");
     lab.sh("cc -O1 $F/split.c -o app; cp app outsider");
-    for folder in &Cgroups::new(&lab).1 {
-        let mut watch = watch(&lab, &format!("--cgroup {folder}"));
-        let (app, outsider) =
-            (lab.start(&format!("sh -c 'echo $$ > {folder}/below/cgroup.procs; exec ./app'")), lab.start("./outsider"));
+    let cgroups = Cgroups::new(&lab);
+    for directory in &cgroups.directories {
+        let mut watch = start_watch(&lab, &format!("--all-maps --cgroup {directory}"));
+        let app = lab.start(&format!(
+            "sh -c 'echo $$ > {directory}/below/cgroup.procs; exec ./app'"
+        ));
+        let outsider = lab.start("./outsider");
         watch.wait_for(&format!("saved pid {} (app)", app.pid), 1);
-        wait_until("it has a map", || std::path::Path::new(&app.map_path()).exists());
-        assert!(watch.stop("TERM") == 0 && !watch.log().contains("outsider"));
+        wait_until("it has a map", || Path::new(&app.map_path()).exists());
+        assert_eq!(watch.stop("TERM"), 0);
+        assert!(!watch.log().contains("outsider"));
         let report = lab
             .sh(&format!(
-                "perfmap-gen record -e cpu-clock:u --cgroup {folder} --duration 0.8; perfmap-gen report --sort pid"
+                "perfmap-gen record -e cpu-clock:u --cgroup {directory} --duration 0.8; perfmap-gen report --sort pid"
             ))
             .stdout;
         assert!(
-            report.contains(&format!(" {}\n", app.pid)) && !report.contains(&format!(" {}\n", outsider.pid)),
+            report.contains(&format!(" {}\n", app.pid))
+                && !report.contains(&format!(" {}\n", outsider.pid)),
             "{report}"
         );
     }
@@ -168,9 +207,15 @@ fn all_and_name_in_a_pid_namespace_of_our_own() {
         perfmap-gen record -e cpu-clock:u $1 --duration 0.8",
     );
     for (selector, has_other) in [("--all", true), ("--name=^want", false)] {
-        lab.sh(&format!("unshare --fork --pid --mount-proc --kill-child bash run {selector}"));
-        assert_eq!((lab.read("log").contains("(wanted)"), lab.read("log").contains("(other)")), (true, has_other));
-        Names::parse(&lab.sh("$PERF script -F ip,sym,dso --comms wanted").stdout).assert_split();
+        lab.sh(&format!(
+            "unshare --fork --pid --mount-proc --kill-child bash run {selector}"
+        ));
+        let log = lab.read("log");
+        assert!(log.contains("(wanted)"));
+        assert_eq!(log.contains("(other)"), has_other);
+        lab.sh("$PERF script -F ip,sym,dso --comms wanted")
+            .names()
+            .assert_split();
     }
 }
 
@@ -179,26 +224,77 @@ fn switched_files_are_fixed_as_they_are_finished() {
     let lab = lab!("perf");
     let app = deleted(&lab, "");
     lab.sh("mkdir out");
-    let mut watch = watch(&lab, &format!("--pid {} --inject-dir out", app.pid));
-    let mut perf =
-        lab.spawn(&format!("exec $PERF record $SAMPLING --switch-output=1s -o out/perf.data -p {}", app.pid));
+    let mut watch = start_watch(&lab, &format!("--pid {} --inject-dir out", app.pid));
+    let mut perf = lab.spawn(&format!(
+        "exec $PERF record $SAMPLING --switch-output=1s -o out/perf.data -p {}",
+        app.pid
+    ));
     watch.wait_for("rewrote", 2);
     perf.stop("INT");
     assert_eq!(watch.stop("TERM"), 0);
-    lab.sh("ls out/perf.data.* | head -2").stdout.lines().for_each(|file| _ = lab.names(file).assert_split());
+    for file in lab.sh("ls out/perf.data.* | head -2").stdout.lines() {
+        lab.names(file).assert_split();
+    }
 }
 
 #[test]
 fn cron_runs_are_silent_rewrite_nothing_and_may_overlap() {
     let lab = lab!();
     let app = deleted(&lab, "");
-    let once = format!("perfmap-gen watch --once -q --pid {}", app.pid);
+    let once = format!("perfmap-gen watch --once -q --all-maps --pid {}", app.pid);
     let output = lab
         .sh(&format!("for i in $(seq 20); do {once} & pids+=($!); done; for pid in ${{pids[@]}}; do wait $pid; done"));
     assert_eq!(output.stdout + &output.stderr, "");
-    let state = format!("find home {} -type f -printf '%p %i %T@\\n' | sort", app.map_path());
-    assert_eq!(lab.sh(&state).stdout, lab.sh(&format!("{once}; {state}")).stdout);
+    let state = format!(
+        "find home {} -type f -printf '%p %i %T@\\n' | sort",
+        app.map_path()
+    );
+    assert_eq!(
+        lab.sh(&state).stdout,
+        lab.sh(&format!("{once}; {state}")).stdout
+    );
     lab.sh(&format!("grep ' three_quarters$' {}", app.map_path()));
+}
+
+#[test]
+fn a_quiet_cron_run_warns_of_a_name_that_matches_nothing() {
+    let lab = lab!();
+    for selector in [
+        "--container no-such-thing",
+        "--pod no-such-thing",
+        "--name no-such-thing",
+    ] {
+        lab.sh(&format!("perfmap-gen watch --once -q {selector}"))
+            .says("warning")
+            .says("no-such-thing");
+    }
+}
+
+/// The row of `explain` for the binary whose path ends with `name`.
+fn binary_row<'a>(report: &'a Value, name: &str) -> &'a Value {
+    let rows = report["processes"][0]["binaries"].as_array().unwrap();
+    rows.iter()
+        .find(|row| row["path"].as_str().unwrap().ends_with(name))
+        .unwrap()
+}
+
+/// Where `user` finds each of four binaries, or `-`: the deleted program, a library that is still on disk, a deleted
+/// one that the process has a descriptor for, and a deleted one that is only mapped.
+fn places_found(lab: &Lab, user: &str, pid: u32) -> [String; 4] {
+    let report = lab
+        .sh(&format!("{user} perfmap-gen explain --json --pid {pid}"))
+        .json();
+    let missing = binary_row(&report, "/gone.so").to_string();
+    assert!(
+        missing.contains("CAP_CHECKPOINT_RESTORE") || missing.contains("\"map_files\""),
+        "{missing}"
+    );
+    ["/exe", "/good.so", "/held.so", "/gone.so"].map(|name| {
+        let place = binary_row(&report, name)["found_in"]
+            .as_str()
+            .unwrap_or("-");
+        place.split(" of pid").next().unwrap().to_owned()
+    })
 }
 
 #[test]
@@ -206,33 +302,39 @@ fn the_capability_table_row_by_row() {
     let lab = lab!("root");
     lab.sh("cc $F/launch.c -o launch; cc -O1 -shared -fPIC -DLIBRARY $F/split.c -o good.so; cp good.so held.so; cp good.so gone.so; cp launch exe");
     let owner = as_user(&lab, 4242, "");
-    let app = lab.start(&format!("{owner} LD_PRELOAD='./held.so ./gone.so' ./exe library ./good.so 7< held.so"));
+    let app = lab.start(&format!(
+        "{owner} LD_PRELOAD='./held.so ./gone.so' ./exe library ./good.so 7< held.so"
+    ));
     lab.sh("rm exe held.so gone.so");
-    let places = |uid, capabilities| {
-        let report = lab
-            .sh(&format!("{} perfmap-gen explain --json --pid {}", as_user(&lab, uid, capabilities), app.pid))
-            .json();
-        let row = |name: &str| {
-            report["processes"][0]["binaries"]
-                .as_array()
-                .unwrap()
-                .iter()
-                .find(|row| row["path"].as_str().unwrap().ends_with(name))
-                .unwrap()
-                .clone()
-        };
-        let missing = serde_json::to_string(&row("/gone.so")).unwrap();
-        assert!(missing.contains("CAP_CHECKPOINT_RESTORE") || missing.contains("\"map_files\""), "{missing}");
-        ["/exe", "/good.so", "/held.so", "/gone.so"]
-            .map(|name| row(name)["found_in"].as_str().unwrap_or("-").split(" of pid").next().unwrap().to_owned())
-    };
-    lab.run(&format!("{} perfmap-gen --pid {}", as_user(&lab, 4243, ""), app.pid)).exits(1).says("CAP_SYS_PTRACE");
-    assert_eq!(places(4242, ""), ["exe", "its own root", "descriptor 7", "-"]);
+    let places = |uid, capabilities| places_found(&lab, &as_user(&lab, uid, capabilities), app.pid);
+    lab.run(&format!(
+        "{} perfmap-gen --pid {}",
+        as_user(&lab, 4243, ""),
+        app.pid
+    ))
+    .exits(1)
+    .says("CAP_SYS_PTRACE");
+    assert_eq!(
+        places(4242, ""),
+        ["exe", "its own root", "descriptor 7", "-"]
+    );
     assert_eq!(places(4243, "+perfmon"), ["-", "the host", "-", "-"]);
-    assert_eq!(places(4243, "+sys_ptrace"), ["exe", "its own root", "-", "-"]);
-    assert_eq!(places(4243, "+sys_ptrace,+dac_read_search"), ["exe", "its own root", "descriptor 7", "-"]);
-    assert_eq!(places(4243, "+sys_ptrace,+dac_read_search,+checkpoint_restore"), ["map_files"; 4]);
-    assert_eq!(places(4243, "+sys_ptrace,+dac_read_search,+sys_admin"), ["map_files"; 4]);
+    assert_eq!(
+        places(4243, "+sys_ptrace"),
+        ["exe", "its own root", "-", "-"]
+    );
+    assert_eq!(
+        places(4243, "+sys_ptrace,+dac_read_search"),
+        ["exe", "its own root", "descriptor 7", "-"]
+    );
+    assert_eq!(
+        places(4243, "+sys_ptrace,+dac_read_search,+checkpoint_restore"),
+        ["map_files"; 4]
+    );
+    assert_eq!(
+        places(4243, "+sys_ptrace,+dac_read_search,+sys_admin"),
+        ["map_files"; 4]
+    );
 }
 
 #[test]
@@ -254,10 +356,14 @@ fn hostile_files_at_a_binary_s_path_cost_nothing() {
             app.pid
         ));
         // The host's own path to the trap may be followed; the target's root may not be left.
-        assert!(!output.prints(" three_quarters\n").stderr.contains("lib.so: found in its own root"), "{trap}");
+        let said = output.prints(" three_quarters\n").stderr;
+        assert!(!said.contains("lib.so: found in its own root"), "{trap}");
     }
     let app = lab.start("./app");
-    lab.sh(&format!("cp app huge; truncate -s 1T huge; timeout 20 perfmap-gen --pid {} --binary huge", app.pid));
+    lab.sh(&format!(
+        "cp app huge; truncate -s 1T huge; timeout 20 perfmap-gen --pid {} --binary huge",
+        app.pid
+    ));
 }
 
 #[test]
@@ -268,10 +374,18 @@ fn a_hung_fuse_mount_does_not_stop_the_others() {
         "unshare --mount sh -c './fuse app mount & until [ -e mount/app ]; do sleep 0.05; done; exec mount/app'",
     );
     let healthy = lab.start("./app");
-    lab.sh(&format!("perfmap-gen --no-save -o - --pid {}", stuck.pid)).prints(" three_quarters\n");
-    let mut run = lab.spawn(&format!("touch stall; exec perfmap-gen --pid {},{}", stuck.pid, healthy.pid));
+    lab.sh(&format!("perfmap-gen --no-save -o - --pid {}", stuck.pid))
+        .prints(" three_quarters\n");
+    let mut run = lab.spawn(&format!(
+        "touch stall; exec perfmap-gen --pid {},{}",
+        stuck.pid, healthy.pid
+    ));
     run.wait_for("did not answer", 1);
-    lab.sh(&format!("grep ' three_quarters$' {}; grep ' puts$' {}; rm stall", healthy.map_path(), stuck.map_path()));
+    lab.sh(&format!(
+        "grep ' three_quarters$' {}; grep ' puts$' {}; rm stall",
+        healthy.map_path(),
+        stuck.map_path()
+    ));
     assert_eq!(run.wait(), 0);
 }
 
@@ -284,6 +398,7 @@ fn a_file_that_is_truncated_as_we_read_it() {
         "while :; do truncate -s $((RANDOM % 15000)) lib.so; dd if=whole.so of=lib.so conv=notrunc status=none; done",
     );
     for _ in 0..30 {
-        lab.sh(&format!("perfmap-gen -o - --pid {}", app.pid)).prints(" three_quarters\n");
+        lab.sh(&format!("perfmap-gen -o - --pid {}", app.pid))
+            .prints(" three_quarters\n");
     }
 }

@@ -1,8 +1,9 @@
 //! `perfmap-gen perf`, `pack` and `unpack`.
 
-use crate::hidden::deleted;
 use crate::lab;
-use crate::support::{Names, wait_until};
+use crate::support::{Names, deleted, runscs};
+use inferno::collapse::Collapse;
+use inferno::collapse::perf::Folder;
 
 #[test]
 fn record_leaves_a_file_that_bare_perf_resolves_and_ends_as_perf_does() {
@@ -13,14 +14,16 @@ fn record_leaves_a_file_that_bare_perf_resolves_and_ends_as_perf_does() {
         lab.run(&format!("perfmap-gen perf record $SAMPLING -o perf.data {workload}")).exits(7);
         lab.names("perf.data").assert_split_of("three_quarters", "one_quarter", 95.0);
         let piped = "perfmap-gen perf record $SAMPLING -o - -p $! -- sleep 0.6 | $PERF script -F ip,sym,dso -i -";
-        Names::parse(&lab.sh(&format!("cp original app; ./app > out & sleep 0.1; rm app; {piped}; kill $!")).stdout)
+        lab.sh(&format!("cp original app; ./app > out & sleep 0.1; rm app; {piped}; kill $!")).names()
             .assert_split();
         assert_eq!(
             lab.run("perfmap-gen perf record --no-such-flag -- true").status,
             lab.run("$PERF record --no-such-flag -- true").status
         );
     });
-    lab.run("PERF=/nowhere perfmap-gen perf record true").exits(1).says("set PERF");
+    lab.run("PERF=/nowhere perfmap-gen perf record true")
+        .exits(1)
+        .says("set PERF");
 }
 
 #[test]
@@ -32,7 +35,7 @@ fn ctrl_c_finishes_the_file_and_switched_files_are_fixed_too() {
             lab.sh("rm -f perf.data");
             let mut perf = lab.spawn(&format!("exec {prefix} record $SAMPLING -m 2 -o perf.data -p {}", app.pid));
             lab.sh("until [ $(stat -c %s perf.data || echo 0) -gt 40000 ]; do sleep 0.05; done");
-            perf.signal("INT", true);
+            perf.signal_group("INT");
             perf.wait()
         };
         assert_eq!(interrupt("$PERF"), interrupt("perfmap-gen perf"));
@@ -43,7 +46,7 @@ fn ctrl_c_finishes_the_file_and_switched_files_are_fixed_too() {
         ));
         // One of the files may have only a few samples.
         let all = lab.sh("test $(ls perf.data.* | wc -l) -ge 2; for file in perf.data.*; do $PERF script -F ip,sym,dso -i $file; done");
-        Names::parse(&all.stdout).assert_split();
+        all.names().assert_split();
     });
 }
 
@@ -57,38 +60,27 @@ fn perf_s_recording_survives_our_failure() {
 }
 
 #[test]
-fn top_shows_live_names_in_a_terminal_and_no_mount_leaks() {
-    let lab = lab!("root" "perf" "tmux");
-    lab.sh("cc -O1 $F/split.c -o app");
-    let app = lab.start("env EMPTY_NAMESPACE=1 ./app");
-    lab.sh("rm app");
-    lab.with_each_perf(|| {
-        let screen = || lab.run("tmux -S socket capture-pane -p").stdout;
-        let mut terminal = lab.spawn("exec tmux -S socket -f /dev/null -D");
-        wait_until("tmux listens", || lab.path("socket").exists() && lab.run("tmux -S socket start-server").status == 0);
-        lab.sh(&format!("tmux -S socket new -d -x 150 -y 30 'perfmap-gen perf top -e cpu-clock:u -d 1 -p {}; echo status $?; sleep 60'", app.pid));
-        wait_until("perf top shows both functions", || screen().contains("three_quarters") && screen().contains("one_quarter"));
-        assert!(!lab.sh("cat /proc/self/mountinfo").stdout.contains(&format!("/proc/{}/", app.pid)));
-        lab.sh("tmux -S socket send-keys q");
-        wait_until("perf top ends", || screen().contains("status 0"));
-        lab.sh("tmux -S socket kill-server");
-        terminal.wait();
-    });
-}
-
-#[test]
 fn readers_work_on_a_recording_that_was_never_injected() {
     let lab = lab!("root" "perf" "objdump");
     lab.sh("cc -O1 -static $F/split.c -o full; install -D full symfs/app; mkdir root; strip full -o root/app; cc $F/launch.c -o launch");
-    let (app, contained) = (deleted(&lab, ""), lab.start("./launch root root /app"));
+    let app = deleted(&lab, "");
+    let contained = lab.start("./launch root root /app");
     lab.with_each_perf(|| {
         lab.record(app.pid, "");
-        lab.sh("cp perf.data original; perfmap-gen perf report --stdio").prints("three_quarters");
-        Names::parse(&lab.sh("perfmap-gen perf script -F ip,sym,dso -iperf.data").stdout).assert_split();
-        lab.sh("perfmap-gen perf annotate --stdio three_quarters; cmp perf.data original").prints("imul");
+        lab.sh("cp perf.data original; perfmap-gen perf report --stdio")
+            .prints("three_quarters");
+        lab.sh("perfmap-gen perf script -F ip,sym,dso -iperf.data")
+            .names()
+            .assert_split();
+        lab.sh("perfmap-gen perf annotate --stdio three_quarters; cmp perf.data original")
+            .prints("imul");
         lab.record(contained.pid, "");
-        Names::parse(&lab.sh("$PERF script -F ip,sym,dso --symfs $PWD/symfs").stdout).assert_unnamed();
-        Names::parse(&lab.sh("perfmap-gen perf script -F ip,sym,dso --symfs $PWD/symfs").stdout).assert_split();
+        lab.sh("$PERF script -F ip,sym,dso --symfs $PWD/symfs")
+            .names()
+            .assert_unnamed();
+        lab.sh("perfmap-gen perf script -F ip,sym,dso --symfs $PWD/symfs")
+            .names()
+            .assert_split();
     });
 }
 
@@ -103,32 +95,50 @@ fn in_a_pid_namespace_with_the_outer_proc() {
         );
         lab.run("unshare --fork --pid --mount --kill-child bash inside")
     };
-    inside("perfmap-gen --pid $!; cat /tmp/perf-$!.map").exits(0).says("(app): wrote").prints(" three_quarters\n");
-    inside(&format!("perfmap-gen --pid {}", std::process::id())).exits(1).says("no process has pid");
+    inside("perfmap-gen --pid $!; cat /tmp/perf-$!.map")
+        .exits(0)
+        .says("(app): wrote")
+        .prints(" three_quarters\n");
+    inside(&format!("perfmap-gen --pid {}", std::process::id()))
+        .exits(1)
+        .says("no process has pid");
     inside("perfmap-gen record -e cpu-clock:u -p $! --duration 0.8").exits(0);
     lab.names("perf.data").assert_split();
     lab.with_each_perf(|| {
         inside("perfmap-gen perf record $SAMPLING -o perf.data -p $! -- sleep 0.6").exits(0);
         lab.names("perf.data").assert_split();
     });
-    inside("setpriv --bounding-set -sys_admin perfmap-gen perf record -p $! -- true").exits(1).says("--mount-proc");
+    inside("setpriv --bounding-set -sys_admin perfmap-gen perf record -p $! -- true")
+        .exits(1)
+        .says("--mount-proc");
 }
 
 #[test]
 fn a_hidden_process_goes_through_perf_script_and_inferno() {
-    use inferno::collapse::Collapse;
     let lab = lab!("perf");
     let app = deleted(&lab, "-O0 -fno-omit-frame-pointer");
     lab.with_each_perf(|| {
         let script = lab
             .sh(&format!("perfmap-gen perf record $SAMPLING -g -o perf.data -p {} -- sleep 0.6; $PERF script", app.pid))
             .stdout;
-        let (mut folded, mut svg) = (Vec::new(), Vec::new());
-        inferno::collapse::perf::Folder::default().collapse(script.as_bytes(), &mut folded).unwrap();
+        let mut folded = Vec::new();
+        let mut svg = Vec::new();
+        Folder::default().collapse(script.as_bytes(), &mut folded).unwrap();
         inferno::flamegraph::from_reader(&mut Default::default(), &folded[..], &mut svg).unwrap();
         assert!(String::from_utf8(folded).unwrap().contains(";main;caller;three_quarters "));
         assert!(String::from_utf8(svg).unwrap().contains("<title>one_quarter ("));
     });
+}
+
+/// The hot functions of the workloads in the next test, each with its number of samples.
+fn workload_functions(names: Names) -> Vec<(String, usize)> {
+    let mut functions = Vec::new();
+    for ((name, _), samples) in names.0 {
+        if name.starts_with("visible_") || name.contains("quarter") || name.contains("hotScript") {
+            functions.push((name, samples));
+        }
+    }
+    functions
 }
 
 #[test]
@@ -137,11 +147,12 @@ fn a_pack_resolves_on_a_machine_that_has_nothing() {
     lab.with_each_perf(|| {
         let app = deleted(&lab, "");
         lab.sh("cc -O1 -DMAJOR=visible_major -DMINOR=visible_minor $F/split.c -o visible; cc -O1 -DMAJOR=idle_major -DMINOR=idle_minor $F/split.c -o idle");
-        let (visible, node, idle) = (lab.start("./visible"), lab.start("node --perf-basic-prof $F/jit.js"), lab.start("./idle"));
-        idle.signal("STOP", false);
+        let visible = lab.start("./visible");
+        let node = lab.start("node --perf-basic-prof $F/jit.js");
+        let idle = lab.start("./idle");
+        idle.pause();
         lab.sh(&format!("$PERF record -q --no-bpf-event -e cpu-clock -o perf.data -p {},{},{},{} -- sleep 1", app.pid, visible.pid, node.pid, idle.pid));
-        let functions = |names: Names| names.0.into_iter().filter(|((name, _), _)| name.starts_with("visible_") || name.contains("quarter") || name.contains("hotScript")).map(|((name, _), count)| (name, count));
-        let here: Vec<_> = functions(lab.injected("")).collect();
+        let here = workload_functions(lab.injected(""));
         lab.sh("perfmap-gen pack -o full.tar; perfmap-gen pack --symbols-only -i fixed.data -o small.tar");
         drop((app, visible, node, idle));
         lab.sh("rm -r visible home *.data; ! grep -q idle_major full.tar");
@@ -150,8 +161,11 @@ fn a_pack_resolves_on_a_machine_that_has_nothing() {
         for pack in ["small.tar", "full.tar"] {
             lab.sh(&format!("perfmap-gen report -i {pack}")).prints("visible_major").prints("hotScript");
             let touched = lab.sh(&format!("touch before; perfmap-gen unpack {pack} -o perf.data; find . -newer before -type f")).stdout;
-            assert!(touched.lines().all(|path| path == "./perf.data" || path.starts_with("./home/.debug/") || path.starts_with("./log")), "{touched}");
-            let there: Vec<_> = functions(lab.names("perf.data")).collect();
+            for path in touched.lines() {
+                let is_expected = path == "./perf.data" || path.starts_with("./home/.debug/") || path.starts_with("./log");
+                assert!(is_expected, "{touched}");
+            }
+            let there = workload_functions(lab.names("perf.data"));
             assert!(here.len() >= 5 && here.iter().all(|function| there.contains(function)), "{here:?}\n{there:?}");
         }
         lab.sh("$PERF annotate --stdio visible_major").prints("imul");
@@ -164,8 +178,12 @@ fn a_damaged_or_hostile_pack_writes_nothing() {
     let app = deleted(&lab, "");
     lab.record(app.pid, "");
     lab.sh("perfmap-gen pack -o good.tar; rm -r home; head -c 20000 good.tar > cut.tar; sed s/three_quarters/forged_by_them/g good.tar > forged.tar");
-    lab.run("perfmap-gen unpack cut.tar -o out").exits(1).says("cut short");
-    lab.run("perfmap-gen unpack forged.tar -o out").exits(1).says("is not what that ID says");
+    lab.run("perfmap-gen unpack cut.tar -o out")
+        .exits(1)
+        .says("cut short");
+    lab.run("perfmap-gen unpack forged.tar -o out")
+        .exits(1)
+        .says("is not what that ID says");
     lab.sh("test ! -e out; test ! -e home/.debug; mkdir deep; echo x > extra; tar rPf good.tar --transform s,^,../, extra; rm extra");
     lab.sh("cd deep; perfmap-gen unpack ../good.tar -o out; test ! -e ../extra");
     lab.names("deep/out").assert_split();
@@ -180,15 +198,28 @@ fn compressed_packs_are_what_tar_reads_and_a_bomb_is_refused() {
     drop(app);
     lab.sh("zstd -dc p.tar.zst | cmp - p.tar; gzip -dc p.tar.gz | cmp - p.tar; zstd -19 < p.tar > by-hand");
     for pack in ["p.tar.zst", "p.tar.gz", "by-hand"] {
-        lab.sh(&format!("rm -rf home perf.data; perfmap-gen report -i {pack}")).prints("three_quarters");
-        lab.sh(&format!("perfmap-gen explain -i {pack}; cat {pack} | perfmap-gen unpack - -o perf.data"));
+        lab.sh(&format!(
+            "rm -rf home perf.data; perfmap-gen report -i {pack}"
+        ))
+        .prints("three_quarters");
+        lab.sh(&format!(
+            "perfmap-gen explain -i {pack}; cat {pack} | perfmap-gen unpack - -o perf.data"
+        ));
         lab.names("perf.data").assert_split();
-        lab.run(&format!("head -c -3 {pack} > cut; perfmap-gen unpack cut -o out")).exits(1).says("cut short");
+        lab.run(&format!(
+            "head -c -3 {pack} > cut; perfmap-gen unpack cut -o out"
+        ))
+        .exits(1)
+        .says("cut short");
     }
-    lab.run("gzip -k perf.data; perfmap-gen report -i perf.data.gz").exits(1).says("decompress it first");
+    lab.run("gzip -k perf.data; perfmap-gen report -i perf.data.gz")
+        .exits(1)
+        .says("decompress it first");
     // With so little room, expanding it would fail in another way.
     lab.sh("truncate -s 400M zeros; tar c zeros | zstd -1 > bomb.tar.zst");
-    lab.run("ulimit -f 1000; perfmap-gen report -i bomb.tar.zst").exits(1).says("expands beyond the limit");
+    lab.run("ulimit -f 1000; perfmap-gen report -i bomb.tar.zst")
+        .exits(1)
+        .says("expands beyond the limit");
 }
 
 #[test]
@@ -196,15 +227,32 @@ fn perf_s_own_options_may_come_first_and_what_is_not_understood_is_said() {
     let lab = lab!("perf");
     let app = deleted(&lab, "");
     let record = format!("record $SAMPLING -o perf.data -p {} -- sleep 0.3", app.pid);
-    lab.sh(&format!("perfmap-gen perf --no-pager --debug verbose=0 --buildid-dir $PWD/mine {record}"));
-    Names::parse(&lab.sh("$PERF --buildid-dir $PWD/mine script -F ip,sym,dso").stdout).assert_split();
+    lab.sh(&format!(
+        "perfmap-gen perf --no-pager --debug verbose=0 --buildid-dir $PWD/mine {record}"
+    ));
+    lab.sh("$PERF --buildid-dir $PWD/mine script -F ip,sym,dso")
+        .names()
+        .assert_split();
     lab.record(app.pid, "");
-    lab.sh("perfmap-gen perf --debug verbose=1 report --stdio").prints("three_quarters").says("build id event");
-    for words in ["--no-such-option report", "script record nothing-such", "diff"] {
-        lab.run(&format!("perfmap-gen perf {words} --no-such-flag")).says("does not understand");
+    lab.sh("perfmap-gen perf --debug verbose=1 report --stdio")
+        .prints("three_quarters")
+        .says("build id event");
+    for words in [
+        "--no-such-option report",
+        "script record nothing-such",
+        "diff",
+    ] {
+        lab.run(&format!("perfmap-gen perf {words} --no-such-flag"))
+            .says("does not understand");
     }
-    assert_eq!(lab.sh("perfmap-gen perf --no-pager evlist; perfmap-gen perf --version").stderr, "");
-    lab.run("perfmap-gen perf --no-pager").exits(2).says("no command");
+    assert_eq!(
+        lab.sh("perfmap-gen perf --no-pager evlist; perfmap-gen perf --version")
+            .stderr,
+        ""
+    );
+    lab.run("perfmap-gen perf --no-pager")
+        .exits(2)
+        .says("no command");
 }
 
 #[test]
@@ -213,15 +261,62 @@ fn script_report_reads_the_fixed_copy_wherever_the_script_puts_its_arguments() {
     let app = deleted(&lab, "");
     lab.record(app.pid, "");
     lab.sh("mkdir -p core/scripts/python/bin; mv perf.data 'my data'");
-    lab.write("core/scripts/python/bin/passes-report", "perf script -F ip,sym,dso \"$@\"");
-    lab.write("core/scripts/python/bin/keeps-report", "test \"$1\" = word && perf script -F ip,sym,dso");
+    lab.write(
+        "core/scripts/python/bin/passes-report",
+        "perf script -F ip,sym,dso \"$@\"",
+    );
+    lab.write(
+        "core/scripts/python/bin/keeps-report",
+        "test \"$1\" = word && perf script -F ip,sym,dso",
+    );
     lab.with_each_perf(|| {
         lab.sh("cp 'my data' perf.data");
-        for words in ["report passes", "rep keeps word", "report passes -i 'my data'"] {
-            Names::parse(&lab.sh(&format!("perfmap-gen perf --exec-path=$PWD/core script {words}")).stdout)
-                .assert_split();
+        for words in [
+            "report passes",
+            "rep keeps word",
+            "report passes -i 'my data'",
+        ] {
+            lab.sh(&format!(
+                "perfmap-gen perf --exec-path=$PWD/core script {words}"
+            ))
+            .names()
+            .assert_split();
         }
     });
+}
+
+#[test]
+fn a_recording_of_a_sentry_without_its_guests_gets_a_warning() {
+    const WARNING: &str = "but none of its guests";
+    let lab = lab!("root" "perf" "runsc" "busybox");
+    lab.rootfs();
+    lab.sh("cc -O0 $F/nap.c -o rootfs/bin/nap");
+    for runsc in runscs() {
+        let sandbox = lab.container(&runsc, "exec /bin/nap");
+        let sentry = sandbox.sentry();
+        let options = "record $SAMPLING -F 99";
+        lab.sh(&format!(
+            "$PERF {options} -o sentry.data -p {sentry} -- sleep 0.1; $PERF {options} -o - -p {sentry} -- sleep 0.1 > stream
+            $PERF {options} -o gofer.data -p {} -- true",
+            sandbox.gofer()
+        ));
+        let whole = lab.sh(&format!(
+            "perfmap-gen perf {options} -o whole.data -p {sentry} -- sleep 0.1
+            perfmap-gen report -i whole.data; perfmap-gen report -i gofer.data"
+        ));
+        assert!(!whole.stderr.contains(WARNING), "{}", whole.stderr);
+        drop(sandbox);
+        for command in [
+            "inject -i sentry.data --in-place",
+            "report -i sentry.data",
+            "explain -i sentry.data",
+            "inject -i - -o - < stream > fixed",
+        ] {
+            lab.sh(&format!("perfmap-gen {command}"))
+                .says(WARNING)
+                .says(&format!("perfmap-gen perf record -p {sentry}"));
+        }
+    }
 }
 
 #[test]
@@ -230,7 +325,11 @@ fn symfs_takes_a_layout() {
     lab.sh("cc -O1 -Wl,--build-id=none $F/split.c -o app; $PERF record -N $SAMPLING -o perf.data -- ./app 300 > out
         install -D app flat/app; install -D app tree/$PWD/app; rm app");
     for symfs in ["flat,flat", "tree,hierarchy"] {
-        Names::parse(&lab.sh(&format!("perfmap-gen perf script -F ip,sym,dso --symfs {symfs}")).stdout).assert_split();
+        lab.sh(&format!(
+            "perfmap-gen perf script -F ip,sym,dso --symfs {symfs}"
+        ))
+        .names()
+        .assert_marked_split();
     }
 }
 
@@ -246,12 +345,16 @@ fn our_cache_is_perf_s_whatever_its_settings() {
         "export PERF_CONFIG_NOGLOBAL=1",
         r#"printf '[buildid]\r\nDir = "%s/cache 2" ; newer\r\n' $PWD >> home/.perfconfig"#,
     ] {
-        for perf in ["$PERF", "/nowhere"] {
+        for inject_and_read in [
+            "PERF=$PERF perfmap-gen inject -o fixed.data; $PERF",
+            // Without perf its settings are not known, so the default cache applies.
+            "PERF=/nowhere perfmap-gen inject -o fixed.data; PERF_CONFIG=/dev/null $PERF",
+        ] {
             let script = lab.sh(&format!(
                 r"rm -rf home/.debug home/.perfconfig cache*; printf '[buildid]\n\tdir = %s/cache # mine\n' $PWD > home/.perfconfig
-                {setup}; PERF={perf} perfmap-gen inject -o fixed.data; $PERF script -F ip,sym,dso -i fixed.data"
+                {setup}; {inject_and_read} script -F ip,sym,dso -i fixed.data"
             ));
-            println!("{setup} {perf}");
+            println!("{setup}; {inject_and_read}");
             Names::parse(&script.stdout).assert_split();
         }
     }

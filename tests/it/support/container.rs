@@ -1,11 +1,16 @@
 //! Real containers, under runc or runsc.
 
+use super::running::remove_map_of;
 use super::{Lab, Running};
-use serde_json::json;
+use serde_json::{Value, json};
+use std::hash::{BuildHasher, RandomState};
 use std::sync::atomic::{AtomicU32, Ordering};
+use std::{fs, process};
 
+/// A running container, which is killed and deleted when this value is dropped.
 pub struct Container<'a> {
     lab: &'a Lab,
+    /// The runtime's command, with its options.
     runtime: String,
     pub id: String,
     pub process: Running,
@@ -25,15 +30,24 @@ impl Lab {
         self.container_with(runtime, command, json!({}))
     }
 
+    /// The same, with these OCI annotations, which give a container its name and its pod.
     #[track_caller]
-    pub fn container_with(&self, runtime: &str, command: &str, annotations: serde_json::Value) -> Container<'_> {
-        static COUNT: AtomicU32 = AtomicU32::new(0);
-        // Shorter than Docker's, so that the cgroup does not give it away.
-        let id = format!("{:016x}{:08x}{:08x}", random(), std::process::id(), COUNT.fetch_add(1, Ordering::Relaxed));
-        let namespaces = ["pid", "mount", "ipc", "uts", "network"].map(|kind| json!({ "type": kind }));
-        std::fs::create_dir(self.path(&id)).unwrap();
+    pub fn container_with(
+        &self,
+        runtime: &str,
+        command: &str,
+        annotations: Value,
+    ) -> Container<'_> {
+        let id = new_id();
+        let namespaces =
+            ["pid", "mount", "ipc", "uts", "network"].map(|kind| json!({ "type": kind }));
+        fs::create_dir(self.path(&id)).unwrap();
         // runsc lets no two containers of a pod have one root.
-        let root = if annotations == json!({}) { "rootfs".into() } else { format!("{id}/rootfs") };
+        let root = if annotations == json!({}) {
+            "rootfs".into()
+        } else {
+            format!("{id}/rootfs")
+        };
         self.sh(&format!("test -d {root} || cp -al rootfs {root}"));
         let config = json!({
             "ociVersion": "1.0.0",
@@ -44,49 +58,91 @@ impl Lab {
             "linux": { "namespaces": namespaces },
         });
         self.write(&format!("{id}/config.json"), config.to_string());
-        let options = if runtime.contains("runsc") { "--network=none --ignore-cgroups" } else { "" };
-        let runtime = format!("{runtime} --root={} {options}", self.path("state").display());
+        let options = if runtime.contains("runsc") {
+            "--network=none --ignore-cgroups"
+        } else {
+            ""
+        };
+        let runtime = format!(
+            "{runtime} --root={} {options}",
+            self.path("state").display()
+        );
         let process = self.spawn(&format!("exec {runtime} run --bundle $PWD/{id} {id}"));
-        let mut container = Container { lab: self, runtime, id, process };
+        let mut container = Container {
+            lab: self,
+            runtime,
+            id,
+            process,
+        };
         container.process.wait_for("ready", 1);
         container
     }
 }
 
-fn random() -> u64 {
-    std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), 0)
+/// A container ID. It is shorter than Docker's, so that the cgroup's name does not give it away.
+fn new_id() -> String {
+    static COUNT: AtomicU32 = AtomicU32::new(0);
+    let random = RandomState::new().hash_one(0);
+    let count = COUNT.fetch_add(1, Ordering::Relaxed);
+    format!("{random:016x}{:08x}{count:08x}", process::id())
+}
+
+fn command_starts_with(pid: u32, program: &str) -> bool {
+    let command = fs::read(format!("/proc/{pid}/cmdline")).unwrap_or_default();
+    command.starts_with(program.as_bytes())
+}
+
+fn maps_code_from(pid: u32, path: &str) -> bool {
+    let maps = fs::read_to_string(format!("/proc/{pid}/maps")).unwrap_or_default();
+    maps.lines()
+        .any(|line| line.contains(" r-x") && line.contains(path))
+}
+
+impl Running {
+    fn find_descendant(&self, is_wanted: impl Fn(u32) -> bool) -> u32 {
+        self.family()
+            .into_iter()
+            .find(|&pid| is_wanted(pid))
+            .unwrap()
+    }
+
+    /// The kernel process of the gVisor sandbox that this command started.
+    pub fn sentry(&self) -> u32 {
+        self.find_descendant(|pid| command_starts_with(pid, "runsc-sandbox"))
+    }
 }
 
 impl Container<'_> {
-    fn find(&self, wanted: impl Fn(u32, &str) -> bool) -> u32 {
-        let arguments = |pid| {
-            String::from_utf8_lossy(&std::fs::read(format!("/proc/{pid}/cmdline")).unwrap_or_default()).into_owned()
-        };
-        self.process.family().into_iter().find(|&pid| wanted(pid, &arguments(pid))).unwrap()
-    }
-
     pub fn sentry(&self) -> u32 {
-        self.find(|_, arguments| arguments.starts_with("runsc-sandbox"))
+        self.process.sentry()
     }
 
+    /// The process that serves a gVisor sandbox its files.
     pub fn gofer(&self) -> u32 {
-        self.find(|_, arguments| arguments.starts_with("runsc-gofer"))
+        self.process
+            .find_descendant(|pid| command_starts_with(pid, "runsc-gofer"))
     }
 
     /// The first process that maps a file with this in its path.
     pub fn process_mapping(&self, path: &str) -> u32 {
-        self.find(|pid, _| {
-            std::fs::read_to_string(format!("/proc/{pid}/maps"))
-                .is_ok_and(|maps| maps.lines().any(|line| line.contains(" r-x") && line.contains(path)))
-        })
+        self.process
+            .find_descendant(|pid| maps_code_from(pid, path))
     }
 
     /// Maps the sandbox by its sentry, and returns the stubs among the pids that perf should get.
     #[track_caller]
     pub fn map_stubs(&self, options: &str) -> String {
-        let output = self.lab.sh(&format!("perfmap-gen --json --pid {} {options}", self.sentry()));
+        let output = self.lab.sh(&format!(
+            "perfmap-gen --json --pid {} {options}",
+            self.sentry()
+        ));
         print!("{}", output.stderr);
-        let pids: Vec<_> = output.json()["perf_pids"].as_array().unwrap().iter().map(ToString::to_string).collect();
+        let pids: Vec<_> = output.json()["perf_pids"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(ToString::to_string)
+            .collect();
         assert_eq!(pids[0], self.sentry().to_string());
         pids[1..].join(",")
     }
@@ -95,8 +151,11 @@ impl Container<'_> {
 impl Drop for Container<'_> {
     fn drop(&mut self) {
         for pid in self.process.family() {
-            _ = std::fs::remove_file(format!("/tmp/perf-{pid}.map"));
+            remove_map_of(pid);
         }
-        self.lab.run(&format!("{0} kill {1} KILL || true; {0} delete --force {1}", self.runtime, self.id));
+        self.lab.run(&format!(
+            "{0} kill {1} KILL || true; {0} delete --force {1}",
+            self.runtime, self.id
+        ));
     }
 }

@@ -1,0 +1,241 @@
+//! `perfmap-gen perf record`: does what `watch` does while perf runs, and then what `inject` does.
+//!
+//! [`RecordedProcesses`] works out which processes perf will sample, so that they are the ones that are scanned.
+//! [`PerfRunner`] starts perf and runs the tracker until perf ends. A recording that goes to standard output is
+//! rewritten on its way there, by [`output`]. Files are rewritten in place afterwards.
+//!
+//! The `record` of perf's other commands goes the same way. That of `sched` has one more step, in [`sched`].
+
+mod output;
+mod processes;
+mod sched;
+mod tracepoints;
+
+use super::arguments::Arguments;
+use super::invocation::Invocation;
+use super::options::{OUTPUT, QUIET};
+use super::selection::{STARTING_AGAIN, drop_ended_pids};
+use crate::base::error::{Context, Error, ErrorKind, Result};
+use crate::base::id::Pid;
+use crate::base::log;
+use crate::base::text::count;
+use crate::capture::env::Env;
+use crate::capture::watch::{self, Tracker, Upkeep, WHILE_RECORDING};
+use crate::commands::{Outcome, catch_signals};
+use crate::inject::{self, Route, launch};
+use crate::proc::select::Selector;
+use crate::resolve::Resolver;
+use crate::sys::clock;
+use crate::sys::process::Signals;
+use output::{PipedOutput, files_written_since, pass_through};
+use processes::RecordedProcesses;
+use sched::SchedSelection;
+use std::fs;
+use std::os::fd::AsFd;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, ExitStatus, Stdio};
+
+/// A file's times come from a coarse clock, which lags behind the wall clock by up to a tick.
+const FILE_TIME_LAG: i64 = clock::SECOND / 50;
+
+pub(super) fn run(env: &Env, selector: Selector, mut perf: Invocation) -> Result<Outcome> {
+    let has_our_selector = !selector.is_empty();
+    let mut recorded = RecordedProcesses::find(env, selector, &mut perf)?;
+    let output = perf
+        .arguments
+        .recording_path(OUTPUT, rustix::stdio::stdout());
+    let signals = catch_signals()?;
+    // If this fails, so does the injection after the recording, which says why.
+    _ = env.cache.create();
+
+    let runner = PerfRunner {
+        env,
+        signals: &signals,
+        output: &output,
+        cgroup_members: recorded.members.as_deref(),
+        samples_workload: !recorded.has_targets,
+        may_drop_pids: has_our_selector,
+        started: clock::wall() - FILE_TIME_LAG,
+    };
+    let selector = std::mem::take(&mut recorded.selector);
+    let processes = std::mem::take(&mut recorded.running);
+    let upkeep = Upkeep::default();
+    let exit = watch::with_tracker(env, selector, upkeep, WHILE_RECORDING, |tracker| {
+        tracker.listen(&processes, runner.samples_workload);
+        tracker.add(&processes);
+        drop(processes);
+        runner.run_until_started(tracker, &mut perf)
+    });
+    let started = runner.started;
+    let files = files_written_since(&output, started);
+    // This comes before any error is returned, so that no file is left with the events of other processes.
+    if let Some(selection) = &mut recorded.sched {
+        limit_files(selection, &files)?;
+    }
+    let exit = exit?;
+
+    // Under sudo, perf has added directories that root owns to a user's cache.
+    if let Ok(cache) = env.cache.create() {
+        _ = cache.give_subdirectories();
+    }
+    if let Err(error) = exit.piped {
+        if exit.status.success() {
+            return Err(error);
+        }
+        if error.kind != ErrorKind::BrokenPipe {
+            log::error(&error);
+        }
+    }
+    inject_files(env, &files, &recorded, started, perf.arguments.has(QUIET));
+    Ok(Outcome::ChildExited(exit.status))
+}
+
+/// How one run of perf ended.
+struct PerfExit {
+    status: ExitStatus,
+    /// An error means that what we wrote to standard output is not whole.
+    piped: Result<PipedOutput>,
+}
+
+struct PerfRunner<'a> {
+    env: &'a Env,
+    signals: &'a Signals,
+    output: &'a Path,
+    cgroup_members: Option<&'a [Pid]>,
+    /// If perf has another target, its workload only sets the length of the recording.
+    samples_workload: bool,
+    /// Whether any pids in `--pid` come from our selector, and not from the user.
+    may_drop_pids: bool,
+    /// The earliest modification time that a file from this perf can have.
+    started: i64,
+}
+
+impl PerfRunner<'_> {
+    /// If perf does not start because a selected process has ended, it is started again without that one.
+    fn run_until_started(
+        &self,
+        tracker: &mut Tracker<'_>,
+        perf: &mut Invocation,
+    ) -> Result<PerfExit> {
+        self.drop_ended_pids(&mut perf.arguments);
+        loop {
+            let mut command = perf.command(self.env);
+            if self.output == Path::new("-") {
+                command.stdout(Stdio::piped());
+            }
+            let exit = self.run_once(tracker, &mut command)?;
+            if !self.failed_to_start(&exit) || !self.drop_ended_pids(&mut perf.arguments) {
+                return Ok(exit);
+            }
+            log::info(STARTING_AGAIN);
+        }
+    }
+
+    fn failed_to_start(&self, exit: &PerfExit) -> bool {
+        exit.status.code().is_some_and(|code| code != 0)
+            && matches!(exit.piped, Ok(PipedOutput::Nothing))
+            && files_written_since(self.output, self.started).is_empty()
+    }
+
+    fn drop_ended_pids(&self, arguments: &mut Arguments) -> bool {
+        self.may_drop_pids && drop_ended_pids(self.env, arguments)
+    }
+
+    /// Runs perf to its end. Meanwhile this thread runs the tracker, and another passes perf's output on.
+    fn run_once(&self, tracker: &mut Tracker<'_>, command: &mut Command) -> Result<PerfExit> {
+        let env = self.env;
+        let cgroup_members = self.cgroup_members;
+        let mut perf = launch::spawn(env, command, None)?;
+        self.signals.forward_to(Some(perf.id()));
+        tracker.follow_children_of(perf.id(), self.samples_workload);
+        std::thread::scope(|scope| {
+            let save_jit_logs = tracker.jit_flusher();
+            let mut passing = None;
+            if let Some(stream) = perf.stdout.take() {
+                let pass = move || pass_through(env, stream, cgroup_members, &save_jit_logs);
+                passing = Some(scope.spawn(pass));
+            }
+            let status = self.track_until_exit(tracker, &mut perf)?;
+            self.signals.forward_to(None);
+            let piped = match passing.map(|thread| thread.join()) {
+                None => Ok(PipedOutput::Nothing),
+                Some(Ok(piped)) => piped,
+                Some(Err(_panic)) => Err(Error::new("cannot pass perf's output on")),
+            };
+            Ok(PerfExit { status, piped })
+        })
+    }
+
+    fn track_until_exit(&self, tracker: &mut Tracker<'_>, perf: &mut Child) -> Result<ExitStatus> {
+        loop {
+            // This only takes the pending signals. perf gets them too, and we go on until it ends.
+            self.signals.stop_requested();
+            if let Some(status) = perf.try_wait().context(|| "cannot wait for perf".into())? {
+                return Ok(status);
+            }
+            tracker.step(&[self.signals.as_fd()], WHILE_RECORDING);
+        }
+    }
+}
+
+/// Takes the other processes out of the files of `sched record`. A file in which that fails is removed.
+fn limit_files(selection: &mut SchedSelection, files: &[PathBuf]) -> Result<()> {
+    let mut result = Ok(());
+    for path in files {
+        let Err(error) = selection.limit(path) else {
+            continue;
+        };
+        let removal = if path.is_dir() {
+            fs::remove_dir_all(path)
+        } else {
+            path.canonicalize().and_then(fs::remove_file)
+        };
+        let name = path.display();
+        result = Err(error.detail(match removal {
+            Ok(()) => {
+                format!("{name} had the events of other processes, so it was removed; record again")
+            }
+            Err(_) => {
+                format!("{name} has the events of other processes; remove it and record again")
+            }
+        }));
+    }
+    result
+}
+
+/// Rewrites the files that perf has written. A failure is only reported, since the exit status is perf's.
+fn inject_files(
+    env: &Env,
+    files: &[PathBuf],
+    recorded: &RecordedProcesses,
+    started: i64,
+    is_quiet: bool,
+) {
+    if !files.is_empty()
+        && let Err(error) = env.save_kallsyms()
+    {
+        log::warn_error(&error);
+    }
+    let members = recorded.members.as_deref();
+    for path in files {
+        let check = |resolver: &Resolver<'_>| {
+            if Some(path) == files.last() {
+                recorded.warn_of_missed_stubs(resolver.timeline(), started);
+            }
+            Ok(())
+        };
+        let name = path.display();
+        match inject::in_place(env, path, Route::Cache, members, check) {
+            Ok(summary) if summary.samples == 0 && recorded.children_left_out > 0 => {
+                log::warn(format!(
+                    "{name} has no samples: the process was idle, and -p leaves out its {}; select with \
+                     `perfmap-gen perf --pid` or `--container`, which take them too",
+                    count(recorded.children_left_out, "child process")
+                ));
+            }
+            Ok(summary) if summary.samples > 0 && is_quiet => {}
+            Ok(summary) => summary.tell(&name.to_string()),
+            Err(error) => log::error(&error.detail(format!("{name} is as perf left it"))),
+        }
+    }
+}

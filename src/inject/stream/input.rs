@@ -1,0 +1,99 @@
+//! Reads a stream batch by batch.
+
+use super::batch::Batch;
+use crate::perfdata::reader::{Form, RecordReader};
+use crate::perfdata::recording::findings::Findings;
+use crate::perfdata::recording::{restore_rest, spool};
+use crate::perfdata::{RawRecord, appendix, kind};
+use crate::resolve::Resolver;
+use std::io::{self, Read};
+
+/// Records come CPU by CPU, so they are held until the round ends, or until there are this many bytes.
+const FULL_BATCH: usize = 8 << 20;
+
+/// A batch of compressed records may grow to this size before we give up passing them on as they came.
+const FULL_COMPRESSED_BATCH: usize = 4 * FULL_BATCH;
+
+/// The record that follows perf's description of the processes that were there at its start.
+const FINISHED_INIT: u32 = 82;
+
+pub(super) struct StreamInput<'a> {
+    reader: RecordReader<Box<dyn Read + 'a>>,
+    /// Whether the stream had been rewritten before, and that has been taken back.
+    is_restored: bool,
+    pub has_ended: bool,
+}
+
+impl<'a> StreamInput<'a> {
+    /// `records` is the stream after its header.
+    pub fn new(records: Box<dyn Read + 'a>) -> Self {
+        Self {
+            reader: RecordReader::new(records, false),
+            is_restored: false,
+            has_ended: false,
+        }
+    }
+
+    pub fn was_cut(&self) -> bool {
+        self.reader.was_cut()
+    }
+
+    /// Reads records into `batch` and the session, up to where a batch may end.
+    /// It sets `is_unpacking` if the output can no longer have the compressed records as they came.
+    pub fn read_batch(
+        &mut self,
+        batch: &mut Batch,
+        resolver: &mut Resolver<'_>,
+        is_unpacking: &mut bool,
+    ) -> io::Result<()> {
+        while let Some(item) = self.reader.next()? {
+            let form = item.form;
+            if form == Form::Plain && appendix::is_ours(RawRecord(item.bytes)) {
+                if !self.is_restored {
+                    let first = item.bytes.to_vec();
+                    resolver.adopt(self.restore(&first)?);
+                }
+                continue;
+            }
+            if let Some(record) = item.record() {
+                resolver.session.take_in(record, 0, item.position);
+            }
+            batch.push(&item);
+
+            let ends_round = form == Form::Plain
+                && matches!(
+                    RawRecord(item.bytes).kind(),
+                    kind::FINISHED_ROUND | FINISHED_INIT
+                );
+            // Nothing of ours may come between a record and its payload.
+            let awaits_payload = self.reader.whole < self.reader.consumed;
+            if awaits_payload || (!ends_round && batch.size() < FULL_BATCH) {
+                continue;
+            }
+            // A compressed record that goes out as it came must not be parted from the records in it.
+            let is_compressed = matches!(form, Form::Container | Form::Unpacked);
+            if is_compressed && batch.size() >= FULL_COMPRESSED_BATCH {
+                *is_unpacking = true;
+            }
+            if *is_unpacking || !is_compressed {
+                return Ok(());
+            }
+        }
+        self.has_ended = true;
+        Ok(())
+    }
+
+    /// Takes an earlier rewrite back, whose `first` record has just been read. What it takes to do that comes after
+    /// the records, so this waits for the end of the stream.
+    fn restore(&mut self, first: &[u8]) -> io::Result<Findings> {
+        let skipped = self.reader.consumed - first.len() as u64;
+        let mut findings = Findings::default();
+        self.is_restored = true;
+        self.reader.replace_rest(|rest| {
+            let (original, found) = restore_rest(spool(rest, first)?, skipped)?;
+            findings = found;
+            Ok(Box::new(original.into_reader()))
+        })?;
+        Ok(findings)
+    }
+}

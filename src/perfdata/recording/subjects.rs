@@ -1,0 +1,222 @@
+//! Which records are about what was asked for.
+//!
+//! Whoever samples a cgroup hears of every process on the machine: perf lists them all at the start, and
+//! goes on to record their forks, comms and mappings. Those belong to other tenants.
+
+use super::session::Session;
+use super::timeline::{AddressSpace, AddressSpaceId, LATEST, Timeline};
+use crate::base::id::Pid;
+use crate::perfdata::sample::Sample;
+use crate::perfdata::{CpuMode, RawRecord, kind};
+use rustc_hash::{FxHashMap, FxHashSet};
+
+/// The ID of a sample's cgroup is among this many words at its end.
+const CGROUP_SEARCH_WORDS: usize = 4;
+
+/// What a record tells about.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Topic {
+    /// The kernel or the recording itself, or it is a sample.
+    General,
+    /// The comm or the memory that a process had at a time.
+    Program(Pid, u64),
+    /// Only that a pid began or ended.
+    Life(Pid),
+    /// That a process was scheduled.
+    Switch(Pid, u64),
+    Cgroup(u64),
+}
+
+impl Topic {
+    pub fn of(record: RawRecord<'_>, session: &Session) -> Self {
+        let events = &session.facts.events;
+        let pid = record.body().u32().unwrap_or(0);
+        match record.kind() {
+            kind::MMAP | kind::MMAP2 if CpuMode::of(record.misc()) != CpuMode::User => {
+                Self::General
+            }
+            kind::MMAP | kind::MMAP2 | kind::COMM | kind::NAMESPACES => {
+                Self::Program(pid, events.time_of(record))
+            }
+            kind::FORK | kind::EXIT => Self::Life(pid),
+            kind::SWITCH | kind::SWITCH_CPU_WIDE => match events.pid_of(record) {
+                Some(pid) => Self::Switch(pid, events.time_of(record)),
+                None => Self::General,
+            },
+            kind::CGROUP => Self::Cgroup(record.body().u64().unwrap_or(0)),
+            _ => Self::General,
+        }
+    }
+}
+
+/// The processes that a recording is about: those that were selected, and those that its samples need.
+#[derive(Default)]
+pub(crate) struct Subjects {
+    /// The processes that were selected when the recording began.
+    selected: FxHashSet<Pid>,
+    /// Their address spaces and those of their descendants, among the first `spaces_seen`.
+    family: FxHashSet<AddressSpaceId>,
+    spaces_seen: usize,
+    /// Until when each address space matters. A parent matters until the fork that a sampled child inherits from.
+    needed_until: FxHashMap<AddressSpaceId, u64>,
+    /// The processes that have samples, or an address space that matters.
+    pids: FxHashSet<Pid>,
+    /// The cgroups that have a CGROUP record, and those of them that have samples.
+    listed_cgroups: FxHashSet<u64>,
+    sampled_cgroups: FxHashSet<u64>,
+}
+
+impl Subjects {
+    pub fn new(selected: impl IntoIterator<Item = Pid>) -> Self {
+        Self {
+            selected: selected.into_iter().collect(),
+            ..Self::default()
+        }
+    }
+
+    /// Takes in what has been added to the session, whose latest samples are in the address spaces `sampled`.
+    pub fn update(&mut self, session: &Session, sampled: &FxHashSet<AddressSpaceId>) {
+        let timeline = &session.timeline;
+        for id in timeline.space_ids().skip(self.spaces_seen) {
+            if self.belongs_to_family(timeline.space(id)) {
+                self.family.insert(id);
+                self.need(timeline, id);
+            }
+            self.spaces_seen += 1;
+        }
+        for &id in sampled {
+            self.need(timeline, id);
+            if let Some(leader) = timeline.space(id).leader {
+                self.need(timeline, leader);
+            }
+        }
+        for (key, _) in session.sample_counts.roughly() {
+            self.pids.insert(key.pid);
+        }
+        self.listed_cgroups.extend(&session.facts.cgroups);
+    }
+
+    /// Whether a process was selected or descends from one that was. One that only reuses a selected pid is neither.
+    fn belongs_to_family(&self, space: &AddressSpace) -> bool {
+        if space.since == 0 && self.selected.contains(&space.pid) {
+            return true;
+        }
+        space
+            .creator
+            .is_some_and(|creator| self.family.contains(&creator))
+    }
+
+    /// Notes that an address space matters for all its life, and each of its ancestors until the fork.
+    fn need(&mut self, timeline: &Timeline, id: AddressSpaceId) {
+        let mut until = u64::MAX;
+        for space in timeline.lineage(id) {
+            let known = self.needed_until.entry(space).or_default();
+            *known = until.max(*known);
+            self.pids.insert(timeline.space(space).pid);
+            until = timeline.space(space).since;
+        }
+    }
+
+    /// Whether it has to be given the samples, as for `perf record --all-cgroups`.
+    pub fn needs_samples(&self) -> bool {
+        !self.listed_cgroups.is_empty()
+    }
+
+    /// Notes the cgroup of a sample, which is one of its last fields.
+    pub fn add_sample(&mut self, sample: &Sample<'_>) {
+        for id in sample.rest().words().rev().take(CGROUP_SEARCH_WORDS) {
+            if self.listed_cgroups.contains(&id) {
+                self.sampled_cgroups.insert(id);
+            }
+        }
+    }
+
+    /// Whether a record with this topic is about the subjects.
+    pub fn include(&self, topic: Topic, timeline: &Timeline) -> bool {
+        match topic {
+            Topic::General => true,
+            Topic::Life(pid) => self.pids.contains(&pid),
+            Topic::Cgroup(id) => self.sampled_cgroups.contains(&id),
+            Topic::Program(pid, time) | Topic::Switch(pid, time) => {
+                self.matters_at(pid, time, timeline)
+            }
+        }
+    }
+
+    fn matters_at(&self, pid: Pid, time: u64, timeline: &Timeline) -> bool {
+        let (Some(space), _) = timeline.space_at(pid, time.min(LATEST)) else {
+            // A kernel thread has a comm, and no address space.
+            return self.pids.contains(&pid);
+        };
+        let needed_until = self.needed_until.get(&space);
+        needed_until.is_some_and(|&until| time <= until)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::base::text::Name;
+    use crate::perfdata::record::Change;
+    use crate::perfdata::recording::timeline::Origin;
+
+    fn exec(pid: Pid) -> Change {
+        Change::Comm {
+            pid,
+            tid: pid,
+            name: Name::new("app"),
+            exec: true,
+        }
+    }
+
+    fn fork(parent: Pid, pid: Pid) -> Change {
+        Change::Fork {
+            pid,
+            tid: pid,
+            parent,
+            parent_tid: parent,
+        }
+    }
+
+    #[test]
+    fn the_selected_their_descendants_and_what_samples_inherit_are_included_and_nothing_else() {
+        let mut session = Session::default();
+        let changes = [
+            (0, exec(1)),
+            (0, exec(2)),
+            (0, exec(3)),
+            (10, fork(1, 11)),
+            (20, fork(2, 12)),
+            (30, fork(3, 13)),
+            // An outsider gets the pid of a process that was selected.
+            (40, fork(3, 1)),
+        ];
+        session.timeline.extend(
+            changes
+                .map(|(time, change)| (time, Origin::default(), change))
+                .into(),
+            true,
+        );
+        let mut subjects = Subjects::new([1]);
+        subjects.update(
+            &session,
+            &session.timeline.space_at(12, 25).0.into_iter().collect(),
+        );
+        for (pid, time, is_included) in [
+            (1, 5, true),
+            (11, 15, true),
+            (12, 25, true),
+            (2, 15, true),
+            (2, 25, false),
+            (3, 0, false),
+            (13, 35, false),
+            (1, 45, false),
+        ] {
+            assert_eq!(
+                subjects.include(Topic::Program(pid, time), &session.timeline),
+                is_included,
+                "{pid} at {time}"
+            );
+        }
+    }
+}

@@ -1,0 +1,280 @@
+//! Samples in JIT code.
+//!
+//! A JIT has many functions in one mapping, and several in turn at one address. So each function gets a [`MapId`] of
+//! its own when a sample first meets it, and is then like any mapping.
+//!
+//! [`sources`] and [`left`] find the logs that speak of an address space. `runtimes` works out from those which
+//! function was where, and when. [`advice`] says what to do if there are none.
+
+mod advice;
+mod left;
+mod sources;
+
+use super::indexed::IndexedSnapshot;
+use super::{Resolutions, Resolver};
+use crate::base::addr::{FileOffset, ProcessAddr, Span};
+use crate::base::id::ProcessId;
+use crate::base::mapping::{Backing, JIT, is_shared_memory};
+use crate::base::proof::{Proof, is_marked, without_mark};
+use crate::base::reason::Reason;
+use crate::base::text::Name;
+use crate::perfdata::recording::findings::{FoundJitFunction, JitOwner};
+use crate::perfdata::recording::timeline::{AddressSpaceId, Hit, MapId};
+use crate::perfdata::recording::{Cursor, JitIndex};
+use crate::runtimes::{FunctionRef, JitCode, Owner};
+use crate::symbols::Binary;
+use crate::symbols::mapped_binary::MappedBinary;
+use indexmap::IndexMap;
+use rustc_hash::{FxBuildHasher, FxHashMap};
+use std::cell::{OnceCell, RefCell};
+use std::rc::Rc;
+
+/// What stands for any address that had several functions at times that are not known.
+const CONTESTED: MapId = MapId::FIRST_JIT;
+/// A JIT may list a function first and make it executable then, within this many nanoseconds.
+const LISTED_JUST_BEFORE: u64 = 100_000_000;
+
+enum Function {
+    Logged(FunctionRef),
+    /// An index into the JIT code that the recording carries.
+    Carried(usize),
+}
+
+impl Function {
+    fn key(&self) -> (usize, usize) {
+        match self {
+            Self::Logged(function) => function.key(),
+            // No log is at the address 0.
+            Self::Carried(index) => (0, *index),
+        }
+    }
+}
+
+/// A function that a sample has met.
+struct Sampled {
+    function: Function,
+    resolutions: OnceCell<Rc<Resolutions>>,
+}
+
+/// What has been worked out from the logs as they were last read.
+#[derive(Default)]
+pub(super) struct Jits {
+    of_spaces: RefCell<FxHashMap<AddressSpaceId, Option<Rc<JitCode>>>>,
+    of_ancestors: RefCell<FxHashMap<ProcessId, Option<Rc<JitCode>>>>,
+    /// A function's [`MapId`] follows from its index here.
+    functions: RefCell<IndexMap<(usize, usize), Sampled, FxBuildHasher>>,
+    brought_listed_code: RefCell<FxHashMap<(AddressSpaceId, MapId), bool>>,
+    advice: RefCell<FxHashMap<AddressSpaceId, advice::Advice>>,
+    perf_may_misread_map: RefCell<FxHashMap<AddressSpaceId, bool>>,
+    /// A stream's last samples come after their process has gone, so these are never forgotten.
+    snapshots: RefCell<FxHashMap<AddressSpaceId, Vec<Rc<IndexedSnapshot>>>>,
+}
+
+impl Jits {
+    /// Makes the next questions read the logs again.
+    pub fn forget(&mut self) {
+        *self = Self {
+            snapshots: std::mem::take(&mut self.snapshots),
+            ..Self::default()
+        };
+    }
+}
+
+impl JitIndex for Resolver<'_> {
+    fn covers(&self, space: AddressSpaceId, map: MapId) -> bool {
+        let resolutions = self.resolutions(map);
+        let has_unknown_code = resolutions.0.iter().any(|part| part.outcome.is_err());
+        has_unknown_code && self.has_jit_names(space)
+    }
+
+    fn refine(&self, space: AddressSpaceId, mut hit: Hit, addr: ProcessAddr, time: u64) -> Hit {
+        let Some(mapping) = hit.owner else {
+            return hit;
+        };
+        let resolutions = self.resolutions(mapping);
+        let Some(resolution) = resolutions.containing(addr) else {
+            return hit;
+        };
+        hit.span = hit.span.intersect(resolution.span).unwrap_or_default();
+        if resolution.outcome.is_ok() {
+            return hit;
+        }
+        let mut function = None;
+        if let Some(code) = self.jit_code(space) {
+            let logged = if is_shared_memory(&self.timeline().map(mapping).record.name) {
+                code.of_shared_memory().at(addr, time)
+            } else {
+                code.at(addr, time)
+            };
+            hit.narrow(&logged);
+            function = logged
+                .owner
+                .map(|owner| self.id_of_logged(owner, &code, space, mapping));
+        }
+        if let Some(carried) = self.carried_jit_at(space, addr, time) {
+            hit.narrow(&carried);
+            if let Some(index) = carried.owner {
+                function = self.logged_or_carried(space, function, index);
+            }
+        }
+        hit.owner = function.or(hit.owner);
+        hit
+    }
+}
+
+impl Resolver<'_> {
+    /// Looks up addresses, JIT code included.
+    pub fn cursor(&self) -> Cursor<'_> {
+        Cursor::with_jit(self.timeline(), self)
+    }
+
+    fn id_of(&self, function: Function) -> MapId {
+        let mut functions = self.jits.functions.borrow_mut();
+        let entry = functions.entry(function.key());
+        let id = MapId(CONTESTED.0 + 1 + entry.index() as u32);
+        entry.or_insert(Sampled {
+            function,
+            resolutions: OnceCell::new(),
+        });
+        id
+    }
+
+    /// `mapping` is the one that the sample was in.
+    fn id_of_logged(
+        &self,
+        owner: Owner,
+        code: &JitCode,
+        space: AddressSpaceId,
+        mapping: MapId,
+    ) -> MapId {
+        let Owner::Function(mut function, _) = owner else {
+            return CONTESTED;
+        };
+        if self.may_be_mapped_over(&function, code, space, mapping) {
+            function.is_proven = false;
+        }
+        self.id_of(Function::Logged(function))
+    }
+
+    /// Whether code that the runtime does not list may have taken a function's place.
+    ///
+    /// A new mapping has the same record as a change of protection, or as a mapping that has grown. A JIT does those
+    /// in order to add code, which it then lists. A record that brings no listed code is a sign of other code.
+    fn may_be_mapped_over(
+        &self,
+        function: &FunctionRef,
+        code: &JitCode,
+        space: AddressSpaceId,
+        mapping: MapId,
+    ) -> bool {
+        let mapped = self.timeline().map(mapping);
+        let since = mapped.time.saturating_sub(LISTED_JUST_BEFORE);
+        // gVisor maps pages again as it pleases, and walks see for themselves what has gone.
+        if function.listed_by() >= since
+            || function.kind().is_of_walks()
+            || mapped.record.backing() != Backing::Anonymous
+            || self.is_pool(mapping)
+        {
+            return false;
+        }
+        let mut known = self.jits.brought_listed_code.borrow_mut();
+        let brought_listed_code = known
+            .entry((space, mapping))
+            .or_insert_with(|| code.lists_any(mapped.record.span, since));
+        !*brought_listed_code
+    }
+
+    /// Chooses between what the logs say now and the carried JIT code with this index.
+    fn logged_or_carried(
+        &self,
+        space: AddressSpaceId,
+        logged: Option<MapId>,
+        index: usize,
+    ) -> Option<MapId> {
+        match self.carried_jit(index) {
+            JitOwner::Nothing => logged,
+            JitOwner::Contested => logged.or(Some(CONTESTED)),
+            JitOwner::Function(carried) => match logged {
+                Some(logged) if self.improves_on(space, logged, carried) => Some(logged),
+                _ => Some(self.id_of(Function::Carried(index))),
+            },
+        }
+    }
+
+    /// Whether what the logs say now is to be taken for a function that the recording carries. A log that is
+    /// found later knows less of the times, so another name counts only if the user has given that log.
+    fn improves_on(
+        &self,
+        space: AddressSpaceId,
+        logged: MapId,
+        carried: &FoundJitFunction,
+    ) -> bool {
+        let resolutions = self.jit_resolution(logged);
+        let Some(found) = resolutions.binaries().next() else {
+            return false;
+        };
+        let Binary::Jit(function) = &*found.binary else {
+            return false;
+        };
+        if function.name() == carried.name {
+            carried.entry.is_none() || !function.code.is_empty()
+        } else if without_mark(function.name()) == without_mark(&carried.name) {
+            is_marked(&carried.name)
+        } else {
+            let pid = self.timeline().space(space).pid;
+            !self.evidence.merged_logs(pid).is_empty()
+        }
+    }
+
+    pub(super) fn jit_resolution(&self, id: MapId) -> Rc<Resolutions> {
+        let functions = self.jits.functions.borrow();
+        let index = id.0.checked_sub(CONTESTED.0 + 1);
+        let Some((_, sampled)) = index.and_then(|index| functions.get_index(index as usize)) else {
+            let everywhere = Span::sized(ProcessAddr(0), u64::MAX);
+            return Rc::new(Resolutions::one(everywhere, Err(Reason::Contested.into())));
+        };
+        let resolutions = &sampled.resolutions;
+        resolutions
+            .get_or_init(|| Rc::new(self.resolve_function(&sampled.function)))
+            .clone()
+    }
+
+    fn resolve_function(&self, function: &Function) -> Resolutions {
+        match function {
+            Function::Logged(function) => {
+                let proof = if function.is_proven {
+                    Proof::Position
+                } else {
+                    Proof::Likely
+                };
+                let place = function.kind().place();
+                let name = Name::new(JIT);
+                let code = MappedBinary::new(function.binary(), FileOffset(0), name, place, proof);
+                Resolutions::one(function.span(), Ok(code))
+            }
+            Function::Carried(index) => match self.carried_jit(*index) {
+                JitOwner::Function(function) => {
+                    Resolutions::one(function.span, Ok(self.place_carried_function(function)))
+                }
+                JitOwner::Contested | JitOwner::Nothing => Resolutions(Vec::new()),
+            },
+        }
+    }
+
+    /// Whether a log may name some code of an address space. It reads none for a process that has only files.
+    pub fn may_have_jit(&self, space: AddressSpaceId) -> bool {
+        if self.has_carried_jit(space) {
+            return true;
+        }
+        let is_worth_reading = self.jits.of_spaces.borrow().contains_key(&space)
+            || self
+                .records(space)
+                .any(|record| matches!(record.backing(), Backing::Anonymous | Backing::Pool));
+        is_worth_reading && self.jit_code(space).is_some()
+    }
+
+    /// Whether a log or the recording itself names JIT code of an address space.
+    pub fn has_jit_names(&self, space: AddressSpaceId) -> bool {
+        self.has_carried_jit(space) || self.jit_code(space).is_some()
+    }
+}

@@ -1,0 +1,311 @@
+//! All the JIT code of one address space: its own sources, over what it inherited from its parent.
+
+use super::layer::{FunctionRef, Layer, LoadPhase, Owner};
+use super::log::{self, Log, LogFormat};
+use super::scope::{Completeness, LogScope};
+use super::sources;
+use crate::base::addr::{ElfAddr, ProcessAddr, Span};
+use crate::base::id::ProcessId;
+use crate::base::lifetime::Lifetime;
+use crate::base::limits;
+use crate::symbols::{NameSource, SymbolTable};
+use std::iter;
+use std::ops::Range;
+use std::rc::Rc;
+
+/// This is deeper than any real family of workers, and keeps a forged one cheap.
+const MAX_GENERATIONS: usize = 16;
+
+pub(crate) struct JitCode {
+    /// In the order of their kinds, so the most trusted comes first.
+    layers: Vec<Rc<Layer>>,
+    listing: Completeness,
+    inherited: Option<Inherited>,
+    /// Until when its own logs are known. Later, it may have put a function of its own over an inherited one.
+    known_until: u64,
+}
+
+/// A parent's code, which a child has as it was at the fork.
+pub(crate) struct Inherited {
+    pub code: Rc<JitCode>,
+    /// The earliest and the latest that the fork can have been.
+    pub fork: Range<u64>,
+}
+
+impl Inherited {
+    /// What a process has from its `ancestors`, which are its parent, that one's parent, and so on.
+    ///
+    /// `code_of` gives an ancestor's code, over what it has inherited itself. `fork_of` says when a process was forked.
+    pub fn from_ancestors(
+        process: ProcessId,
+        ancestors: &[ProcessId],
+        mut code_of: impl FnMut(ProcessId, Option<Self>) -> Option<Rc<JitCode>>,
+        fork_of: impl Fn(ProcessId) -> Range<u64>,
+    ) -> Option<Self> {
+        let mut inherited = None;
+        for (index, &parent) in ancestors.iter().enumerate().rev() {
+            let child = ancestors[..index].last().copied().unwrap_or(process);
+            inherited = code_of(parent, inherited).map(|code| Self {
+                code,
+                fork: fork_of(child),
+            });
+        }
+        inherited
+    }
+}
+
+impl JitCode {
+    /// `None` if nothing names any code.
+    pub fn new(
+        logs: Vec<Log>,
+        scope: &LogScope<'_>,
+        inherited: Option<Inherited>,
+    ) -> Option<Rc<Self>> {
+        let inherited =
+            inherited.filter(|parent| parent.code.with_ancestors().count() < MAX_GENERATIONS);
+        let texts = log::read(logs);
+        if texts.is_empty() && inherited.is_none() {
+            return None;
+        }
+        let known_until = match texts.iter().map(|text| scope.known_until(text)).max() {
+            Some(time) => time,
+            // The next program of the process may have emptied a log that nothing had seen yet.
+            None if scope.life.end != u64::MAX => 0,
+            None => u64::MAX,
+        };
+        Some(Rc::new(Self {
+            layers: sources::layers(texts, scope),
+            listing: scope.listing,
+            inherited,
+            known_until,
+        }))
+    }
+
+    fn with_ancestors(&self) -> impl Iterator<Item = &Self> {
+        iter::successors(Some(self), |code| Some(&*code.inherited.as_ref()?.code))
+    }
+
+    /// The code that says what is in memory that the process shares with its parent. A worker with no log of its own
+    /// lists there in its parent's, and each function is then in the memory of both, whichever of them made it.
+    pub fn of_shared_memory(&self) -> &Self {
+        let lists_in_parent_s_log = self.layers.is_empty()
+            && self.listing == Completeness::Complete
+            && self.known_until == u64::MAX;
+        match &self.inherited {
+            Some(parent) if lists_in_parent_s_log => parent.code.of_shared_memory(),
+            _ => self,
+        }
+    }
+
+    /// Whether any function in `span` may have been listed at the time `since` or later.
+    pub fn lists_any(&self, span: Span<ProcessAddr>, since: u64) -> bool {
+        let mut layers = self.with_ancestors().flat_map(|code| &code.layers);
+        layers.any(|layer| layer.lists_any(span, since))
+    }
+
+    /// What was at `addr` at `time`, with the addresses and times around that have the same answer.
+    pub fn at(&self, addr: ProcessAddr, time: u64) -> Lifetime<Owner> {
+        let mut found = self.own_at(addr, time);
+        if let Some(parent) = &self.inherited
+            && let Some(mut inherited) = self.inherited_at(parent, addr, time, &mut found)
+        {
+            self.doubt_if_partial(&mut inherited);
+            found.owner = Some(match found.owner.take() {
+                Some(own) => own_or_inherited(own, inherited),
+                None => inherited,
+            });
+        }
+        found
+    }
+
+    /// Takes the proof from a name that rests on the process's logs being complete, if they are not.
+    fn doubt_if_partial(&self, owner: &mut Owner) {
+        if let Owner::Function(function, _) = owner {
+            function.is_proven &= self.listing == Completeness::Complete;
+        }
+    }
+
+    /// What the process's own logs say.
+    fn own_at(&self, addr: ProcessAddr, time: u64) -> Lifetime<Owner> {
+        let mut found = Lifetime {
+            owner: None,
+            span: Span::sized(ProcessAddr(0), u64::MAX),
+            during: 0..u64::MAX,
+        };
+        let mut found_in = None;
+        for layer in &self.layers {
+            let answer = layer.at(addr, time);
+            found.narrow(&answer);
+            let Some(mut owner) = answer.owner else {
+                continue;
+            };
+            // Walks of V8 see all its code, whatever it lists, and tell one program's from the next's.
+            if layer.kind != LogFormat::V8 {
+                self.doubt_if_partial(&mut owner);
+            }
+            match &found.owner {
+                Some(known) if !overrules(&owner, layer.kind, known) => {
+                    // Of two sources of one kind that are equally timely, neither is the better.
+                    let is_equally_good = found_in == Some(layer.kind)
+                        && owner.is_backdated() == known.is_backdated();
+                    if is_equally_good && differ(known, &owner) {
+                        found.owner = Some(Owner::Contested);
+                    }
+                }
+                _ => {
+                    found.owner = Some(owner);
+                    found_in = Some(layer.kind);
+                }
+            }
+        }
+        found
+    }
+
+    /// What the process has at `addr` from its parent. It narrows `found` to where and when that answer holds.
+    fn inherited_at(
+        &self,
+        parent: &Inherited,
+        addr: ProcessAddr,
+        time: u64,
+        found: &mut Lifetime<Owner>,
+    ) -> Option<Owner> {
+        let mut inherited = parent.at_fork(addr, &mut found.span)?;
+
+        // A worker with no log of its own may list its code in its parent's, through a descriptor that it inherited.
+        // A function that comes there after the fork may then be this worker's, a sibling's or the parent's.
+        if self.layers.is_empty() {
+            let later = parent.code.at(addr, time.max(parent.fork.end));
+            found.narrow(&later);
+            if later.owner.is_some_and(|later| differ(&later, &inherited)) {
+                inherited = Owner::Contested;
+            }
+        }
+
+        found.split_at(self.known_until, time);
+        if let Owner::Function(function, _) = &mut inherited {
+            function.is_proven &= time < self.known_until;
+        }
+        Some(inherited)
+    }
+
+    /// The functions that are there at a time, in address order, each with what is left of its range.
+    pub fn all_at(&self, time: u64) -> impl Iterator<Item = (Span<ProcessAddr>, FunctionRef)> {
+        let mut pieces = self.pieces_at(time).peekable();
+        iter::from_fn(move || {
+            let (mut span, function) = pieces.next()?;
+            while let Some((next_span, next_function)) = pieces.peek()
+                && next_span.start == span.end
+                && next_function.key() == function.key()
+            {
+                span.end = next_span.end;
+                pieces.next();
+            }
+            Some((span, function))
+        })
+    }
+
+    /// Like [`Self::all_at`], but a function may come in several adjacent pieces.
+    fn pieces_at(&self, time: u64) -> impl Iterator<Item = (Span<ProcessAddr>, FunctionRef)> {
+        let mut next = Some(ProcessAddr(0));
+        iter::from_fn(move || {
+            while let Some(start) = next.take() {
+                let found = self.at(start, time);
+                let end = found.span.end;
+                if start < end && end.0 < u64::MAX {
+                    next = Some(end);
+                }
+                if let Some(Owner::Function(function, _)) = found.owner {
+                    return Some((Span { start, end }, function));
+                }
+            }
+            None
+        })
+    }
+
+    /// The functions that are there at a time, as a symbol table whose addresses are the process's.
+    pub fn table(&self, time: u64) -> SymbolTable {
+        let functions: Vec<_> = self.all_at(time).collect();
+        // Later functions can cut one into many pieces, each with a copy of its name. Those copies are limited.
+        let mut budget = limits::REPEATED_NAMES;
+        SymbolTable::new(functions.iter().map(|(span, function)| {
+            let mut name = function.name();
+            if span.start != function.span().start {
+                match budget.checked_sub(name.len()) {
+                    Some(left) => budget = left,
+                    None => name = &[],
+                }
+            }
+            let span = Span::sized(ElfAddr(span.start.0), span.len());
+            (span, name, NameSource::JitMap)
+        }))
+    }
+}
+
+impl Inherited {
+    /// What the parent had at `addr` when it forked. It narrows `span` to the addresses that have the same answer.
+    ///
+    /// The time of the fork is not exact, so the parent must have had the same function at both of its bounds.
+    fn at_fork(&self, addr: ProcessAddr, span: &mut Span<ProcessAddr>) -> Option<Owner> {
+        let latest = self.code.at(addr, self.fork.end);
+        let earliest = if latest.during.contains(&self.fork.start) {
+            latest.clone()
+        } else {
+            self.code.at(addr, self.fork.start)
+        };
+        *span = span.intersect(latest.span).unwrap_or_default();
+        *span = span.intersect(earliest.span).unwrap_or_default();
+
+        let latest = latest.owner?;
+        let earliest = earliest.owner?;
+        if differ(&latest, &earliest) {
+            Some(Owner::Contested)
+        } else if earliest.phase() > latest.phase() {
+            // The less certain of the two answers counts.
+            Some(earliest)
+        } else {
+            Some(latest)
+        }
+    }
+}
+
+/// Whether two answers are anything but functions of one name.
+fn differ(one: &Owner, other: &Owner) -> bool {
+    match (one, other) {
+        (Owner::Function(one, _), Owner::Function(other, _)) => one.name() != other.name(),
+        _ => true,
+    }
+}
+
+/// Whether the answer of a later layer takes the place of that of an earlier one, whose kind is trusted no less.
+fn overrules(later: &Owner, kind: LogFormat, earlier: &Owner) -> bool {
+    if kind == LogFormat::V8 {
+        return later.is_proven() && !earlier.is_proven();
+    }
+    if later.is_backdated() != earlier.is_backdated() {
+        return earlier.is_backdated();
+    }
+    dump_has_stopped(earlier, later)
+}
+
+/// Whether a jitdump lacks a later function that a map has, as when its writer has given up.
+fn dump_has_stopped(in_dump: &Owner, in_map: &Owner) -> bool {
+    let (Owner::Function(old, _), Owner::Function(new, _)) = (in_dump, in_map) else {
+        return false;
+    };
+    old.kind() == LogFormat::Dump
+        && new.kind() == LogFormat::Map
+        && new.is_newer_than(old)
+        && old.name() != new.name()
+}
+
+/// Decides between a process's own function and the one that it inherited at the same address.
+fn own_or_inherited(own: Owner, inherited: Owner) -> Owner {
+    let was_there = matches!(inherited, Owner::Function(_, LoadPhase::Settled));
+    match own.phase() {
+        // Its own function is taking the place of the inherited one at about this time.
+        LoadPhase::Arriving if was_there && differ(&own, &inherited) => Owner::Contested,
+        // Its own function comes only later.
+        LoadPhase::Backdated if !inherited.is_backdated() => inherited,
+        _ => own,
+    }
+}

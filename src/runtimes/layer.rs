@@ -1,0 +1,314 @@
+//! What one source says was at each address, and when.
+//!
+//! A function is loaded at some time between `after` and `by`. If nothing was at its addresses before, a sample in
+//! that time can only be in this function. If another function was, the sample may be in either.
+//!
+//! ```text
+//!            after     by          after      by
+//! an address   | first  :  first .....| contested | second ......      time →
+//! ```
+
+use super::dump;
+use super::load::{ByteRange, CodeLoad, ListedFunction};
+use super::log::LogFormat;
+use crate::base::addr::{ProcessAddr, Span};
+use crate::base::lifetime::{Lifetime, Lifetimes};
+use crate::base::limits;
+use crate::base::proof::with_mark;
+use crate::base::text::printable;
+use crate::symbols::{Binary, JitFunction};
+use std::rc::Rc;
+use std::sync::Arc;
+
+pub(super) struct Layer {
+    pub kind: LogFormat,
+    /// The logs that the functions point into.
+    texts: Vec<Vec<u8>>,
+    loads: Vec<CodeLoad>,
+    lifetimes: Lifetimes<Occupant>,
+    /// Where functions came and went that were never seen.
+    reused_range: Span<ProcessAddr>,
+}
+
+/// The load that holds some addresses.
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Occupant {
+    /// An index into the layer's loads.
+    load: u32,
+    /// Whether another function was there before it.
+    took_over: bool,
+}
+
+/// What was at an address at some time.
+#[derive(Clone)]
+pub(crate) enum Owner {
+    Function(FunctionRef, LoadPhase),
+    /// More than one function may have been there.
+    Contested,
+}
+
+/// How the time of a look-up relates to the time of a function's load. Each is less certain than the one before.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum LoadPhase {
+    /// It had been listed by then.
+    Settled,
+    /// It was listed at about that time, and nothing was there before.
+    Arriving,
+    /// It was listed only later, as in a map that is written at exit.
+    Backdated,
+}
+
+/// A function that a look-up has found.
+#[derive(Clone)]
+pub(crate) struct FunctionRef {
+    layer: Rc<Layer>,
+    /// An index into the layer's loads.
+    load: u32,
+    /// Whether the evidence covers the time for which it was looked up.
+    pub is_proven: bool,
+}
+
+impl Owner {
+    pub(super) fn phase(&self) -> LoadPhase {
+        match self {
+            Self::Function(_, phase) => *phase,
+            Self::Contested => LoadPhase::Settled,
+        }
+    }
+
+    pub(super) fn is_proven(&self) -> bool {
+        matches!(self, Self::Function(function, _) if function.is_proven)
+    }
+
+    pub(super) fn is_backdated(&self) -> bool {
+        self.phase() == LoadPhase::Backdated
+    }
+}
+
+fn is_plausible(function: &ListedFunction) -> bool {
+    (1..=limits::JIT_FUNCTION).contains(&function.span.len()) && !function.name.is_empty()
+}
+
+impl Layer {
+    /// `loads` are in the order in which they were made.
+    pub fn new(
+        kind: LogFormat,
+        texts: Vec<Vec<u8>>,
+        mut loads: Vec<CodeLoad>,
+        reused_range: Option<Span<ProcessAddr>>,
+    ) -> Rc<Self> {
+        loads.retain(|load| is_plausible(&load.function));
+        let mut layer = Self {
+            kind,
+            texts,
+            loads,
+            lifetimes: Lifetimes::default(),
+            reused_range: reused_range.unwrap_or_default(),
+        };
+        for index in 0..layer.loads.len() as u32 {
+            layer.add(index);
+        }
+        Rc::new(layer)
+    }
+
+    fn load(&self, index: u32) -> &CodeLoad {
+        &self.loads[index as usize]
+    }
+
+    fn name(&self, index: u32) -> &[u8] {
+        let function = &self.load(index).function;
+        self.bytes(function, &function.name)
+    }
+
+    fn bytes(&self, function: &ListedFunction, range: &ByteRange) -> &[u8] {
+        self.texts[function.text as usize]
+            .get(range.start as usize..range.end as usize)
+            .unwrap_or_default()
+    }
+
+    /// Gives the load at `index` its addresses, over those of all earlier loads.
+    fn add(&mut self, index: u32) {
+        let span = self.load(index).function.span;
+        let displaced: Vec<_> = self.lifetimes.latest(span).collect();
+        let after = self.earliest_start(index, &displaced);
+        let taken_over = self.taken_over(index, after, &displaced);
+        self.loads[index as usize].after = after;
+
+        let mut occupant = Occupant {
+            load: index,
+            took_over: false,
+        };
+        if taken_over != Some(span) {
+            self.lifetimes.insert(span, after, Some(occupant));
+        }
+        if let Some(part) = taken_over {
+            occupant.took_over = true;
+            self.lifetimes.insert(part, after, Some(occupant));
+        }
+    }
+
+    /// The earliest time of a load, given that it came after all those that it displaces.
+    fn earliest_start(&self, index: u32, displaced: &[(Span<ProcessAddr>, Occupant)]) -> u64 {
+        let load = self.load(index);
+        let mut after = load.after;
+        for (_, occupant) in displaced {
+            let earlier = self.load(occupant.load);
+            after = after.max(earlier.after);
+            after = after.max(earlier.held_until.min(load.by));
+        }
+        after
+    }
+
+    /// The part of a load's addresses at which a function of another name may have been at the time `after`.
+    /// It is one range for all such functions, so that the pieces of an address range do not pile up.
+    fn taken_over(
+        &self,
+        index: u32,
+        after: u64,
+        displaced: &[(Span<ProcessAddr>, Occupant)],
+    ) -> Option<Span<ProcessAddr>> {
+        let load = self.load(index);
+        if load.may_follow_unseen_code {
+            return Some(load.function.span);
+        }
+        let mut rivals: Option<Span<ProcessAddr>> = None;
+        for &(part, occupant) in displaced {
+            let earlier = self.load(occupant.load);
+            let is_still_contested = occupant.took_over && earlier.by > after;
+            let is_rival = earlier.until > after && self.name(occupant.load) != self.name(index);
+            if is_still_contested || is_rival {
+                rivals.get_or_insert(part).end = part.end;
+            }
+        }
+        rivals?.intersect(load.function.span)
+    }
+
+    /// Whether any function in `span` may have been listed at the time `since` or later.
+    pub fn lists_any(&self, span: Span<ProcessAddr>, since: u64) -> bool {
+        let mut latest = self.lifetimes.latest(span);
+        latest.any(|(_, occupant)| self.load(occupant.load).by >= since)
+    }
+
+    /// What was at `addr` at `time`, with the addresses and times around that have the same answer.
+    pub fn at(self: &Rc<Self>, addr: ProcessAddr, time: u64) -> Lifetime<Owner> {
+        let indexed = self.lifetimes.at(addr, time);
+        let mut found = Lifetime {
+            owner: None,
+            span: indexed.span,
+            during: indexed.during,
+        };
+        if let Some(occupant) = indexed.owner {
+            let load = self.load(occupant.load);
+            // The answer changes where the evidence begins and where it ends.
+            found.split_at(load.covered.start, time);
+            found.split_at(load.covered.end, time);
+            found.split_at(load.until, time);
+            for gap in load.gaps_around(time) {
+                found.split_at(gap.start, time);
+                found.split_at(gap.end, time);
+            }
+            found.owner = Some(if time >= load.until {
+                Owner::Contested
+            } else {
+                found.split_at(load.by, time);
+                let phase = if time >= load.by {
+                    LoadPhase::Settled
+                } else {
+                    LoadPhase::Arriving
+                };
+                self.owner(occupant, phase, time)
+            });
+        } else if self.reused_range.contains(addr) {
+            found.span = found.span.intersect(self.reused_range).unwrap_or_default();
+            found.owner = Some(Owner::Contested);
+        } else if found.during.end < u64::MAX {
+            // Nothing had been listed there yet, so the first function that comes is the one candidate.
+            let first = self.lifetimes.at(addr, found.during.end);
+            found.span = found.span.intersect(first.span).unwrap_or_default();
+            if let Some(occupant) = first.owner {
+                found.owner = Some(self.owner(occupant, LoadPhase::Backdated, time));
+            }
+        }
+        found
+    }
+
+    fn owner(self: &Rc<Self>, occupant: Occupant, phase: LoadPhase, time: u64) -> Owner {
+        // A load from walks already starts as early as its name is likely.
+        let is_too_early = phase == LoadPhase::Backdated && self.kind.is_of_walks();
+        let load = self.load(occupant.load);
+        let is_in_gap = load.has_gap_at(time);
+        let may_be_absent = phase != LoadPhase::Settled || is_in_gap;
+        if is_too_early || (occupant.took_over && may_be_absent) {
+            return Owner::Contested;
+        }
+        let is_covered = load.covered.contains(&time) && !is_in_gap;
+        let function = FunctionRef {
+            layer: self.clone(),
+            load: occupant.load,
+            is_proven: is_covered && phase != LoadPhase::Backdated,
+        };
+        Owner::Function(function, phase)
+    }
+}
+
+impl FunctionRef {
+    fn load(&self) -> &CodeLoad {
+        self.layer.load(self.load)
+    }
+
+    /// Tells it from every other for as long as it is held. A function has one key when proven, and another when not.
+    pub fn key(&self) -> (usize, usize) {
+        let index = 2 * self.load as usize + usize::from(self.is_proven);
+        (Rc::as_ptr(&self.layer).addr(), index)
+    }
+
+    pub fn kind(&self) -> LogFormat {
+        self.layer.kind
+    }
+
+    /// The latest that it can have been listed.
+    pub fn listed_by(&self) -> u64 {
+        self.load().by
+    }
+
+    pub fn is_newer_than(&self, other: &Self) -> bool {
+        self.load().after > other.load().by
+    }
+
+    pub fn span(&self) -> Span<ProcessAddr> {
+        self.load().function.span
+    }
+
+    pub fn name(&self) -> &[u8] {
+        self.layer.name(self.load)
+    }
+
+    /// Its machine code. It is empty unless the function is from a jitdump.
+    pub fn code(&self) -> &[u8] {
+        let function = &self.load().function;
+        self.layer.bytes(function, &function.code)
+    }
+
+    /// The function as a binary of its own, with whatever code, source lines and unwind table its log has.
+    pub fn binary(&self) -> Arc<Binary> {
+        let function = &self.load().function;
+        let size = function.span.len();
+        let lines = dump::lines(
+            &self.layer.texts[function.text as usize],
+            self.layer.bytes(function, &function.lines),
+            function.line_bias,
+            self.name(),
+            size,
+        );
+        let marked;
+        let name = if self.is_proven {
+            self.name()
+        } else {
+            marked = with_mark(&printable(self.name()));
+            marked.as_bytes()
+        };
+        let mut binary = JitFunction::new(name, size, self.code().into(), lines);
+        binary.unwinding = dump::unwinding(self.layer.bytes(function, &function.unwinding));
+        Arc::new(Binary::Jit(Box::new(binary)))
+    }
+}

@@ -1,0 +1,215 @@
+//! A file in which a runtime lists its code, and when each part of it was first seen.
+
+use crate::base::id::Pid;
+use crate::base::log::warn;
+use crate::base::mapping::pid_in_jitdump_name;
+use crate::base::scan::Scan;
+use crate::sys::blob::Blob;
+use serde::{Deserialize, Serialize};
+use std::collections::BTreeSet;
+
+/// The name of the log in which we note what walks of HotSpot's code cache have found.
+pub(crate) const HOTSPOT_LOG_NAME: &str = "hotspot";
+/// The same for walks of V8's heap.
+pub(crate) const V8_LOG_NAME: &str = "v8";
+
+/// The format of a log. Where two kinds disagree, the first is believed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum LogFormat {
+    Dump,
+    HotSpot,
+    Map,
+    /// Node's own logs come first, since they have more: the patterns of regular expressions, and WebAssembly.
+    V8,
+}
+
+impl LogFormat {
+    pub fn of(name: &str) -> Self {
+        match name {
+            HOTSPOT_LOG_NAME => Self::HotSpot,
+            V8_LOG_NAME => Self::V8,
+            _ if name.ends_with(".dump") => Self::Dump,
+            _ => Self::Map,
+        }
+    }
+
+    /// How a message says where a process's functions were found.
+    pub fn place(self) -> &'static str {
+        match self {
+            Self::Dump => "its jitdump",
+            Self::HotSpot => "its code cache",
+            Self::Map => "its JIT map",
+            Self::V8 => "V8's heap",
+        }
+    }
+
+    /// Whether it is our own log of walks, which see for themselves what has come and gone.
+    pub fn is_of_walks(self) -> bool {
+        matches!(self, Self::HotSpot | Self::V8)
+    }
+}
+
+/// The kind of a file that a runtime would write under this name, and the pid in that name.
+pub(crate) fn parse_name(name: &[u8]) -> Option<(LogFormat, Pid)> {
+    if let Some(pid) = pid_in_jitdump_name(name) {
+        return Some((LogFormat::Dump, pid));
+    }
+    let digits = name.strip_prefix(b"perf-")?.strip_suffix(b".map")?;
+    Some((LogFormat::Map, str::from_utf8(digits).ok()?.parse().ok()?))
+}
+
+/// What the log of a jitdump is called, given the name of its file, which can be anything. The result shows the
+/// format, and is fit to be the name of a file in the store.
+pub(crate) fn jitdump_name(file_name: &[u8]) -> String {
+    const LONGEST: usize = 64;
+    let stem = file_name.strip_suffix(b".dump").unwrap_or(file_name);
+    let mut name = String::new();
+    for &byte in stem.iter().take(LONGEST) {
+        let is_plain = byte.is_ascii_alphanumeric() || byte == b'-';
+        name.push(if is_plain { byte.into() } else { '_' });
+    }
+    name + ".dump"
+}
+
+/// One reading of a log. The bytes that were new in it were written between `after` and `by`, by the clock of
+/// our scans.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Arrival {
+    /// The size of the log at that reading.
+    pub end: u64,
+    /// `None` for what was there when the file was first seen.
+    pub after: Option<i64>,
+    pub by: i64,
+    /// How the clocks stood at about that time.
+    pub clocks: Scan,
+}
+
+/// What a watcher knows of a log besides its bytes.
+#[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct LogFacts {
+    /// How many bytes an earlier owner of the pid left in it.
+    pub stale: u64,
+    /// How far the writer's CLOCK_MONOTONIC is ahead of ours, where that is known.
+    pub skew: Option<i64>,
+    /// For a sandbox's log, the stubs that have its code.
+    pub guests: BTreeSet<Pid>,
+    /// Whether its writer had ended when it was read, so that it has all there is.
+    #[serde(skip)]
+    pub is_final: bool,
+}
+
+impl LogFacts {
+    pub fn add(&mut self, more: Self) {
+        self.stale = self.stale.max(more.stale);
+        self.skew = self.skew.or(more.skew);
+        self.guests.extend(more.guests);
+        self.is_final |= more.is_final;
+    }
+}
+
+#[derive(Clone)]
+pub(crate) struct Log<B = Blob> {
+    /// The runtime's name for the file.
+    pub name: String,
+    pub bytes: B,
+    /// For each watcher of the file, its arrivals, oldest first.
+    pub series: Vec<Vec<Arrival>>,
+    pub facts: LogFacts,
+}
+
+impl Log {
+    /// A log that nothing watched, so that its entries have no times of arrival.
+    pub fn new(name: impl Into<String>, bytes: Blob) -> Self {
+        Self {
+            name: name.into(),
+            bytes,
+            series: Vec::new(),
+            facts: LogFacts::default(),
+        }
+    }
+}
+
+/// What one watcher has of a log and has not saved yet.
+#[derive(Default)]
+pub(crate) struct Growing {
+    pub name: String,
+    /// Where `pieces` begin in the log.
+    pub start: u64,
+    pub pieces: Vec<Blob>,
+    /// What follows them, and is still in the writer's buffer.
+    pub buffered: Vec<u8>,
+    pub arrivals: Vec<Arrival>,
+    pub facts: LogFacts,
+}
+
+impl Growing {
+    pub fn bytes(&self) -> Blob {
+        let mut pieces = self.pieces.clone();
+        pieces.push(Blob::from_bytes(self.buffered.clone()));
+        Blob::join(pieces)
+    }
+
+    /// The log, if none of it has been saved.
+    pub fn to_log(&self) -> Log {
+        Log {
+            name: self.name.clone(),
+            bytes: self.bytes(),
+            series: vec![self.arrivals.clone()],
+            facts: self.facts.clone(),
+        }
+    }
+}
+
+/// A log whose bytes are in memory. [`read`] leaves none of its series empty.
+pub(super) type Text = Log<Vec<u8>>;
+
+impl Text {
+    /// `None` if the log is empty or cannot be read.
+    fn read(log: Log) -> Option<Self> {
+        let bytes = match log.bytes.read_text() {
+            Ok(bytes) => bytes,
+            Err(error) => {
+                warn(format!("{} is skipped: {error}", log.name));
+                return None;
+            }
+        };
+        if bytes.is_empty() {
+            return None;
+        }
+        Some(Self {
+            name: log.name,
+            bytes,
+            series: log.series,
+            facts: log.facts,
+        })
+    }
+
+    /// A log only grows, so two copies from different times start alike.
+    fn is_same_file(&self, other: &Self) -> bool {
+        self.bytes.starts_with(&other.bytes) || other.bytes.starts_with(&self.bytes)
+    }
+
+    fn merge(&mut self, other: Self) {
+        self.series.extend(other.series);
+        self.facts.add(other.facts);
+        if other.bytes.len() > self.bytes.len() {
+            self.bytes = other.bytes;
+        }
+    }
+}
+
+/// Reads logs, and returns them oldest first. Those that are one file at different times become one.
+pub(super) fn read(logs: Vec<Log>) -> Vec<Text> {
+    let mut texts = Vec::<Text>::new();
+    for text in logs.into_iter().filter_map(Text::read) {
+        match texts.iter_mut().rfind(|known| known.is_same_file(&text)) {
+            Some(known) => known.merge(text),
+            None => texts.push(text),
+        }
+    }
+    for text in &mut texts {
+        text.series.retain(|series| !series.is_empty());
+    }
+    texts.sort_by_key(|text| text.series.iter().map(|series| series[0].by).min());
+    texts
+}

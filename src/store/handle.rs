@@ -1,0 +1,172 @@
+//! Opening the store, checking that it may be trusted, and locking it.
+
+use super::layout::{BOOT_FILE, BOOTS, INDEX, MARKER, OBJECTS, TABLES};
+use crate::base::error::{Context, Error, Result};
+use crate::proc::boot;
+use crate::proc::procfs::Proc;
+use crate::sys::atomic::{self, AtomicFile, create_private_dir};
+use rustix::process::geteuid;
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+const VERSION: &str = "1";
+
+pub(crate) struct Store {
+    pub root: PathBuf,
+    pub(super) proc: Arc<Proc>,
+    pub(super) boot_id: String,
+    /// The bytes that we have added since [`Self::take_added`] was last called.
+    added: AtomicU64,
+}
+
+/// The store, ready to be written to. `gc` waits until it is dropped.
+pub(crate) struct StoreWriter<'a> {
+    pub(super) store: &'a Store,
+    _lock: File,
+}
+
+impl Store {
+    /// Creates nothing. A store that does not exist yet is an empty one.
+    pub fn open(given: Option<&Path>, proc: &Arc<Proc>) -> Result<Self> {
+        let store = Self {
+            root: given.map_or_else(default_root, Path::to_owned),
+            proc: proc.clone(),
+            boot_id: boot::id(proc),
+            added: AtomicU64::new(0),
+        };
+        store.check()?;
+        Ok(store)
+    }
+
+    fn check(&self) -> Result<()> {
+        let Ok(meta) = fs::metadata(&self.root) else {
+            return Ok(());
+        };
+        let root = self.root.display();
+        if !meta.is_dir() {
+            let message = format!("the store {root} is not a directory");
+            return Err(Error::new(message).help("give --store a directory"));
+        }
+        // Whoever can write to it decides which names we show.
+        if meta.uid() != geteuid().as_raw() || meta.mode() & libc::S_IWOTH != 0 {
+            let message = format!(
+                "the store {root} is not private: it belongs to another user, or anyone can write to it"
+            );
+            return Err(Error::new(message).help("give a directory of your own with --store"));
+        }
+        if let Ok(marker) = fs::read_to_string(self.root.join(MARKER))
+            && !is_known_version(&marker)
+        {
+            let version = marker.trim();
+            let message = format!(
+                "the store {root} has format version {version}, and this program knows {VERSION}"
+            );
+            return Err(Error::new(message)
+                .help("use a newer perfmap-gen, or another directory with --store"));
+        }
+        Ok(())
+    }
+
+    pub fn exists(&self) -> bool {
+        self.root.join(MARKER).exists()
+    }
+
+    /// The directory of the running boot.
+    pub fn boot_directory(&self) -> PathBuf {
+        self.root.join(BOOTS).join(&self.boot_id)
+    }
+
+    pub(super) fn count_added(&self, bytes: u64) {
+        self.added.fetch_add(bytes, Relaxed);
+    }
+
+    /// The bytes that we have added since the last call.
+    pub fn take_added(&self) -> u64 {
+        self.added.swap(0, Relaxed)
+    }
+
+    /// The start of the message for any failure to write to it.
+    pub fn failure(&self) -> String {
+        format!("cannot write to the store {}", self.root.display())
+    }
+
+    /// Creates whatever is missing of the store, and waits for a running `gc` to finish.
+    pub fn writer(&self) -> Result<StoreWriter<'_>> {
+        let writer = StoreWriter {
+            store: self,
+            _lock: self.lock_shared().context(|| self.failure())?,
+        };
+        if !self.boot_directory().join(BOOT_FILE).exists() {
+            // Someone else may have made the directory since it was opened.
+            self.check()?;
+            self.create_directories().context(|| self.failure())?;
+        }
+        Ok(writer)
+    }
+
+    fn lock_shared(&self) -> io::Result<File> {
+        let path = self.root.join(MARKER);
+        if !self.exists() {
+            create_private_dir(&self.root)?;
+            let mut marker = AtomicFile::new(&self.root)?;
+            writeln!(marker.file(), "{VERSION}")?;
+            marker.create(&path)?;
+        }
+        let lock = File::open(path)?;
+        lock.lock_shared()?;
+        Ok(lock)
+    }
+
+    /// Waits until there are no writers, and keeps new ones waiting until the file is dropped.
+    pub(super) fn lock_exclusive(&self) -> io::Result<File> {
+        lock(&self.root.join(MARKER))
+    }
+
+    /// The boot's file is written last, so that it shows that all the directories are there.
+    fn create_directories(&self) -> io::Result<()> {
+        for name in [OBJECTS, INDEX, TABLES] {
+            create_private_dir(&self.root.join(name))?;
+        }
+        let directory = self.boot_directory();
+        create_private_dir(&directory)?;
+        let boot = serde_json::to_vec(&boot::current(&self.proc))?;
+        atomic::write(&directory.join(BOOT_FILE), &boot)
+    }
+}
+
+impl StoreWriter<'_> {
+    /// Writers that read a file, change it and write it back go one at a time, by holding this lock.
+    pub(super) fn lock_boot_directory(&self) -> io::Result<File> {
+        lock(&self.store.boot_directory())
+    }
+}
+
+fn lock(path: &Path) -> io::Result<File> {
+    let file = File::open(path)?;
+    file.lock()?;
+    Ok(file)
+}
+
+/// A power cut may leave the marker blank, which is no sign of another version.
+fn is_known_version(marker: &str) -> bool {
+    matches!(marker.trim_matches(['\0', '\n', '\r', ' ']), "" | VERSION)
+}
+
+fn default_root() -> PathBuf {
+    if let Some(state) = absolute_path_in("XDG_STATE_HOME") {
+        state.join("perfmap-gen")
+    } else if let Some(home) = absolute_path_in("HOME") {
+        home.join(".local/state/perfmap-gen")
+    } else {
+        format!("/var/tmp/perfmap-gen-{}", geteuid().as_raw()).into()
+    }
+}
+
+fn absolute_path_in(variable: &str) -> Option<PathBuf> {
+    let path = PathBuf::from(std::env::var_os(variable)?);
+    path.is_absolute().then_some(path)
+}

@@ -1,0 +1,135 @@
+//! Ends a call chain at the first caller that cannot be trusted.
+//!
+//! The kernel takes whatever is in the frame pointer register for a frame. In a function that has not made one, that
+//! is an outer function's frame, so that callers are skipped, or any other value, so that they are invented:
+//!
+//! ```text
+//! the stack    main ─► serve ─► parse ─► memchr       parse keeps no frame pointer
+//! the chain    main ──────────► parse ─► memchr       memchr's leads to parse, but the next is still serve's
+//! we keep               [cut] ─► parse ─► memchr
+//! ```
+
+use super::cut::Cut;
+use super::rule::within_call;
+use crate::base::addr::ProcessAddr;
+use crate::perfdata::CpuMode;
+use crate::perfdata::recording::frame_layout::FrameState;
+
+/// The default of `kernel.perf_event_max_stack`, at which the kernel ends a chain.
+const USUAL_MOST_FRAMES: usize = 127;
+
+/// The code that a chain goes through. An address is where a frame was interrupted, or within the call that it made.
+pub(super) trait ChainedCode {
+    fn state(&mut self, addr: ProcessAddr) -> FrameState;
+    /// Whether a call may end with the byte at `addr`.
+    fn may_be_call(&mut self, addr: ProcessAddr) -> bool;
+    /// Why a chain goes astray in the code at `addr`, whose state is unknown.
+    fn cause_at(&mut self, addr: ProcessAddr) -> Cut;
+    /// Whether the code at `addr` is from a JIT whose code is always called by other code.
+    fn must_have_caller(&mut self, addr: ProcessAddr) -> bool;
+}
+
+/// Drops the frames that cannot be trusted, of those from `first_user` on. If callers are missing, the result says why.
+/// `has_link` is whether the frame after the first was taken from the link register.
+#[inline]
+pub(super) fn check(
+    frames: &mut Vec<(CpuMode, ProcessAddr)>,
+    first_user: usize,
+    has_link: bool,
+    code: &mut impl ChainedCode,
+) -> Option<Cut> {
+    for index in first_user..frames.len() {
+        let (_, addr) = frames[index];
+        let next = frames.get(index + 1).map(|&(_, next)| next);
+        let cut = match code.state(addr) {
+            FrameState::Outermost => None,
+            FrameState::InLinkRegister if has_link && index == first_user => continue,
+            FrameState::Missing | FrameState::InLinkRegister => Some(Cut::NoFramePointer),
+            // The first frame of a coroutine has a return address of zero.
+            _ if next == Some(within_call(ProcessAddr(0))) => None,
+            FrameState::Made => continue,
+            // Nothing speaks against the frame pointer, unless it has led to something other than a call.
+            FrameState::Unknown => match next {
+                Some(next) if code.may_be_call(next) => continue,
+                None if frames.len() >= USUAL_MOST_FRAMES || !code.must_have_caller(addr) => break,
+                _ => Some(code.cause_at(addr)),
+            },
+        };
+        frames.truncate(index + 1);
+        return cut;
+    }
+    (frames.len() >= USUAL_MOST_FRAMES).then_some(Cut::LongChain)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const MADE: u64 = 1;
+    const MISSING: u64 = 2;
+    const LEAF: u64 = 3;
+    const START: u64 = 4;
+    const UNKNOWN: u64 = 5;
+    const JVM: u64 = 6;
+    const DATA: u64 = 7;
+    const ZERO: u64 = u64::MAX;
+
+    struct Code;
+
+    impl ChainedCode for Code {
+        fn state(&mut self, addr: ProcessAddr) -> FrameState {
+            match addr.0 {
+                MADE => FrameState::Made,
+                MISSING => FrameState::Missing,
+                LEAF => FrameState::InLinkRegister,
+                START => FrameState::Outermost,
+                _ => FrameState::Unknown,
+            }
+        }
+
+        fn may_be_call(&mut self, addr: ProcessAddr) -> bool {
+            addr.0 < DATA
+        }
+
+        fn cause_at(&mut self, _: ProcessAddr) -> Cut {
+            Cut::JitChain
+        }
+
+        fn must_have_caller(&mut self, addr: ProcessAddr) -> bool {
+            addr.0 == JVM
+        }
+    }
+
+    /// How many of these user-space frames are kept, under one in the kernel.
+    fn checked(chain: &[u64], has_link: bool) -> (usize, Option<Cut>) {
+        let mut frames = vec![(CpuMode::Kernel, ProcessAddr(MISSING))];
+        frames.extend(chain.iter().map(|&addr| (CpuMode::User, ProcessAddr(addr))));
+        let cut = check(&mut frames, 1, has_link, &mut Code);
+        (frames.len() - 1, cut)
+    }
+
+    #[test]
+    fn a_chain_ends_with_the_first_function_that_has_no_frame() {
+        let no_frame = Some(Cut::NoFramePointer);
+        for (chain, expected) in [
+            (&[MADE, MADE, START, DATA][..], (3, None)),
+            (&[MADE, MISSING, MADE, START], (2, no_frame)),
+            (&[MISSING], (1, no_frame)),
+            (&[MADE, ZERO], (1, None)),
+            (&[UNKNOWN, MADE, UNKNOWN], (3, None)),
+            (&[MADE, UNKNOWN, DATA, MADE], (2, Some(Cut::JitChain))),
+            (&[MADE, JVM], (2, Some(Cut::JitChain))),
+            (&[JVM; 126], (126, Some(Cut::LongChain))),
+        ] {
+            assert_eq!(checked(chain, false), expected, "{chain:?}");
+        }
+    }
+
+    #[test]
+    fn the_link_register_gives_only_the_innermost_function_its_caller() {
+        let no_frame = Some(Cut::NoFramePointer);
+        assert_eq!(checked(&[LEAF, MADE, START], true), (3, None));
+        assert_eq!(checked(&[LEAF, MADE, START], false), (1, no_frame));
+        assert_eq!(checked(&[LEAF, LEAF, START], true), (2, no_frame));
+    }
+}
