@@ -102,14 +102,22 @@ fn write(level: Level, text: &str) {
     } else {
         format!("{label}: {text}")
     };
-    _ = stderr().write_all((line + "\n").as_bytes());
+    let write_line = || _ = stderr().write_all((line + "\n").as_bytes());
+    match &*lock(&OUTERMOST_BAR) {
+        Some(bar) => bar.suspend(write_line),
+        None => write_line(),
+    }
 }
+
+/// The only bar that may be shown. A step of its work has none of its own.
+static OUTERMOST_BAR: Mutex<Option<ProgressBar>> = Mutex::new(None);
 
 /// A bar over `bytes` of input that appears on a terminal once the work has taken a while.
 pub(crate) struct Progress {
     bar: ProgressBar,
     /// Whether it is still hidden, and is to appear after [`Self::DELAY`].
     is_pending: bool,
+    is_outermost: bool,
 }
 
 impl Progress {
@@ -124,9 +132,15 @@ impl Progress {
         if let Ok(style) = ProgressStyle::with_template("{msg} {wide_bar} {percent}%") {
             bar.set_style(style);
         }
+        let mut outermost = lock(&OUTERMOST_BAR);
+        let is_outermost = outermost.is_none() && shows_info_as_text && stderr().is_terminal();
+        if is_outermost {
+            *outermost = Some(bar.clone());
+        }
         Self {
             bar,
-            is_pending: shows_info_as_text && stderr().is_terminal(),
+            is_pending: is_outermost,
+            is_outermost,
         }
     }
 
@@ -142,5 +156,8 @@ impl Progress {
 impl Drop for Progress {
     fn drop(&mut self) {
         self.bar.finish_and_clear();
+        if self.is_outermost {
+            *lock(&OUTERMOST_BAR) = None;
+        }
     }
 }

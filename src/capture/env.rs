@@ -1,8 +1,9 @@
 //! What every command works with: /proc, the places to look, the store and perf's cache.
 
 use crate::base::debug_advice::DebugAdvisor;
-use crate::base::error::{Context, Result};
+use crate::base::error::Result;
 use crate::base::id::{Digest, Pid};
+use crate::base::text::shell_word;
 use crate::capture::locate::merged::Merged;
 use crate::capture::locate::{Flags, Hints, Locator};
 use crate::proc::procfs::Proc;
@@ -13,6 +14,7 @@ use crate::symbols::mapped_binary::MappedBinary;
 use crate::symbols::{Binary, SymbolTable};
 use crate::sys::blob::Blob;
 use std::io;
+use std::path::Path;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -25,6 +27,7 @@ pub(crate) struct Settings {
     pub flags: Flags,
     pub proc: Option<PathBuf>,
     pub store: Option<PathBuf>,
+    pub max_size: Option<u64>,
     pub buildid_dir: Option<PathBuf>,
     pub demangle: Demangle,
     pub merge: Vec<(Pid, PathBuf)>,
@@ -44,11 +47,11 @@ pub(crate) struct Typed {
 pub(crate) struct Env {
     pub proc: Arc<Proc>,
     pub locator: Locator,
-    pub merged: Merged,
+    pub merged: Arc<Merged>,
     pub cache: PerfCache,
     pub demangle: Demangle,
     /// Its failure matters only to commands that need it.
-    store: Result<Store>,
+    store: Result<Arc<Store>>,
     pub store_was_given: bool,
     pub typed: Typed,
 }
@@ -57,9 +60,12 @@ impl Env {
     pub fn new(settings: &Settings) -> Result<Self> {
         let proc = Proc::open(settings.proc.as_deref())?;
         let cache = PerfCache::new(settings.buildid_dir.as_deref());
-        let locator = Locator::new(Hints::open(&settings.flags, &proc)?, cache.clone());
-        let store = Store::open(settings.store.as_deref(), &proc);
-        let merged = Merged::open(&settings.merge)?;
+        let locator = Locator::new(
+            Arc::new(Hints::open(&settings.flags, &proc)?),
+            cache.clone(),
+        );
+        let store = Store::open(settings.store.as_deref(), settings.max_size, &proc).map(Arc::new);
+        let merged = Arc::new(Merged::open(&settings.merge)?);
         Ok(Self {
             proc,
             locator,
@@ -72,6 +78,21 @@ impl Env {
         })
     }
 
+    /// The same, with this directory in the place of perf's cache.
+    pub fn with_cache(&self, directory: &Path) -> Self {
+        let cache = PerfCache::new(Some(directory));
+        Self {
+            proc: self.proc.clone(),
+            locator: Locator::new(self.locator.hints.clone(), cache.clone()),
+            merged: self.merged.clone(),
+            cache,
+            demangle: self.demangle,
+            store: self.store.clone(),
+            store_was_given: self.store_was_given,
+            typed: self.typed.clone(),
+        }
+    }
+
     /// Advises running this very command again, with a source of debug files added.
     pub fn debug_advisor(&self) -> DebugAdvisor {
         DebugAdvisor {
@@ -80,8 +101,21 @@ impl Env {
         }
     }
 
+    /// Advises injecting the file at `path` again, for a command that cannot be repeated.
+    pub fn advisor_to_inject(&self, path: &Path) -> DebugAdvisor {
+        let mut path = path.to_owned();
+        if path.as_os_str().as_encoded_bytes().starts_with(b"-") {
+            path = Path::new(".").join(path);
+        }
+        let options = &self.typed.for_inject;
+        DebugAdvisor {
+            rerun: format!("inject -i {} --in-place{options}", shell_word(path)),
+            ..self.debug_advisor()
+        }
+    }
+
     pub fn store(&self) -> Result<&Store> {
-        self.store.as_ref().map_err(Clone::clone)
+        self.store.as_deref().map_err(Clone::clone)
     }
 
     /// The hash of a file, without reading it if the store knows it.
@@ -141,7 +175,7 @@ impl Env {
                 && let Some(table) = table
                 && table.entries().len() > SMALL_TABLE
                 && !store.has_table(key)
-                && let Ok(writer) = store.writer()
+                && let Some(writer) = store.writer_for_shortcut(table.encoded_size())
             {
                 // The table is only a shortcut, so a full disk must not fail the command over it.
                 _ = writer.put_table(key, table);
@@ -151,7 +185,6 @@ impl Env {
 
     /// Keeps the running kernel's symbols, for reports after a reboot.
     pub fn save_kallsyms(&self) -> Result<()> {
-        let store = self.store()?;
-        store.writer()?.put_kallsyms().context(|| store.failure())
+        self.store()?.keep_kallsyms()
     }
 }

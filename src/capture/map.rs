@@ -1,12 +1,14 @@
 //! Writes a process's perf map file, without getting in the way of a runtime that writes its own.
 
 use crate::base::addr::{PAGE, ProcessAddr, Span};
+use crate::base::error::Error;
 use crate::base::error::{Context, Result};
 use crate::base::id::{Digest, Pid};
 use crate::capture::env::Env;
 use crate::capture::scan::ProcessScan;
 use crate::perfdata::map_lookup::reads_map_for;
 use crate::proc::Process;
+use crate::store::gc::Need;
 use crate::store::perf_map::{self, Access, MapSlot};
 use crate::symbols::mapped_binary::{MappedBinary, distinct};
 use crate::symbols::{Binary, map_file};
@@ -268,8 +270,10 @@ fn copy_to_store(env: &Env, path: &Path, pid: Pid, ended_by: i64) -> Result<()> 
     let map = Root::HOST
         .open(path)
         .context(|| format!("cannot read {}", path.display()))?;
-    store
-        .writer()?
+    let Some(writer) = store.writer_with_room(&Need::of_file(path.into(), map.len()))? else {
+        return Err(Error::new("the store is full").help("raise --max-size"));
+    };
+    writer
         .keep_map(pid, &map, ended_by)
         .context(|| store.failure())
 }

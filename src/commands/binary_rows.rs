@@ -16,7 +16,7 @@ use crate::resolve::snapshot::Region;
 use crate::resolve::{Resolution, Resolver};
 use crate::symbols::elf::write::FLAT_SIZE;
 use crate::symbols::mapped_binary::MappedBinary;
-use crate::symbols::{Binary, Entry, NameSource};
+use crate::symbols::{Binary, NameSource};
 use rustc_hash::FxHashMap;
 use serde::Serialize;
 use std::collections::BTreeSet;
@@ -218,7 +218,7 @@ pub(super) struct BinaryRows {
 }
 
 impl BinaryRows {
-    fn new(taken: StepsTaken) -> Self {
+    pub fn new(taken: StepsTaken) -> Self {
         Self {
             list: Vec::new(),
             taken,
@@ -249,26 +249,26 @@ impl BinaryRows {
         rows
     }
 
-    /// The rows of the binaries that have samples or callers in a recording.
-    pub fn of_recording(
+    /// Adds the binaries that have samples or callers in a recording.
+    pub fn add_recording(
+        &mut self,
         resolver: &Resolver<'_>,
         samples: &Usage,
         callers: &Usage,
         taken: StepsTaken,
-    ) -> Self {
-        let mut rows = Self::new(taken);
+    ) {
+        self.taken = taken;
         for (usage, role) in [(samples, Role::Sample), (callers, Role::Caller)] {
             for (&id, hits) in &usage.hits {
-                rows.add_recorded_mapping(resolver, id, hits, role);
+                self.add_recorded_mapping(resolver, id, hits, role);
             }
             if usage.unmapped > 0 {
                 let outcome = Err(Reason::NotMapped.into());
-                let row = rows.add(&Name::new("[unknown]"), &outcome, false);
+                let row = self.add(&Name::new("[unknown]"), &outcome, false);
                 let sampled = row.sampled.get_or_insert_default();
                 sampled.add(role, usage.unmapped, usage.unmapped);
             }
         }
-        rows
     }
 
     /// `hits` has the number of samples at each address of the mapping, whose parts may be different binaries.
@@ -341,6 +341,13 @@ impl BinaryRows {
         let row = &mut self.list[position];
         // perf sees a binary only if it sees every mapping of it.
         row.perf_sees &= perf_sees;
+        if let Ok(mapped) = outcome
+            && !mapped.is_proven()
+            && row.is_proven()
+        {
+            row.verified_by = Some(mapped.proof);
+            row.vouched_by = Some(mapped.proof.voucher());
+        }
         row
     }
 
@@ -354,7 +361,8 @@ impl BinaryRows {
             if matches!(*mapped.binary, Binary::Jit(_)) {
                 continue;
             }
-            let coverage = SymbolCoverage::of(env, &mapped.binary);
+            let known = row.symbols.take();
+            let coverage = known.unwrap_or_else(|| SymbolCoverage::of(env, &mapped.binary));
             // A recording shows whether the names that matter are there, however much of the text has them.
             let lacks_names = match row.sampled {
                 Some(sampled) => sampled.lacks_names(),
@@ -375,8 +383,7 @@ fn has_name(resolution: &Resolution, addr: ProcessAddr) -> bool {
     let Ok(mapped) = &resolution.outcome else {
         return false;
     };
-    let function = mapped.function_at(addr.since(resolution.span.start));
-    function.is_ok_and(Entry::is_named)
+    mapped.check_name(addr.since(resolution.span.start)).is_ok()
 }
 
 /// Whether this is the placeholder for JIT code that could be any of several functions.

@@ -193,12 +193,14 @@ fn save(
         scan::save(env, scan, true)?;
     }
     let store = env.store()?;
-    let writer = store.writer()?;
     for (owner, logs) in merged {
         for mut log in logs {
-            writer
-                .append(owner, &mut log, &mut Bookmark::default())
-                .context(|| store.failure())?;
+            let mut mark = Bookmark::default();
+            if let Some(writer) = store.writer_with_room(&store.need_for_log(owner, &log, &mark))? {
+                writer
+                    .append(owner, &mut log, &mut mark)
+                    .context(|| store.failure())?;
+            }
         }
     }
     followers.save(env)

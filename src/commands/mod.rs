@@ -6,6 +6,7 @@
 //!
 //! No command imports another. What several of them need has a module of its own:
 //!
+//! - [`inputs`] goes through the recordings and packs that `-i`, `--since` and `--until` choose.
 //! - [`planned`] resolves a recording and plans the rewrite that gives stock perf the names.
 //! - [`binary_rows`] describes each binary of a process or a recording: where it was found, or why it was not.
 //! - [`targets`] turns a selector, such as `--container`, into the processes or cgroups to sample.
@@ -15,6 +16,7 @@ pub mod cli;
 mod explain;
 mod gc;
 mod inject;
+mod inputs;
 mod map;
 mod pack;
 mod parity;

@@ -1,78 +1,169 @@
-//! `perfmap-gen pack`: a rewritten recording and the symbols that it needs, in one tar file.
+//! `perfmap-gen pack`: rewritten recordings and the symbols that they need, in one tar file.
 
 use super::Outcome;
-use super::planned::{PlannedRecording, print_summary};
+use super::inputs::{Inputs, OpenInput, Purpose, union};
+use super::planned::print_summary;
 use crate::base::error::{Context, Error, Result};
 use crate::base::id::BuildId;
 use crate::base::log;
 use crate::capture::env::Env;
 use crate::capture::evidence::kernel::Kernel;
 use crate::inject::Route;
+use crate::inject::write::Rewrite;
+use crate::inject::{self, Totals};
 use crate::perfdata::recording::{Recording, Subjects};
 use crate::store::compression::Compression;
-use crate::store::pack::{Contents, RECORDING, member};
-use crate::store::perf_cache::{BINARY, KALLSYMS, PerfCache, SYMBOLS};
+use crate::store::pack::PackedRecording;
+use crate::store::pack::{Contents, member};
+use crate::store::perf_cache::{BINARY, PerfCache, SYMBOLS};
 use crate::symbols::elf::write::SUPPLEMENT;
-use crate::sys::atomic::{self, AtomicFile, OutputFile, cannot_write, is_same_file, write_output};
+use crate::sys::atomic::{self, AtomicFile, OutputFile, cannot_write, write_output};
 use crate::sys::blob::Blob;
 use crate::sys::clock;
 use crate::sys::scratch::Scratch;
 use std::io;
 use std::path::Path;
-
-/// A file of the pack: its name there, and its content.
-type Member = (String, Blob);
+use std::path::PathBuf;
 
 pub(super) fn run(
     env: &Env,
-    input: &Path,
+    inputs: &Inputs,
     output: &Path,
     symbols_only: bool,
     json: bool,
 ) -> Result<Outcome> {
-    let (recording, session) = Recording::open(input)?;
-    if is_same_file(input, output) {
+    if inputs.contain(output) {
         return Err(Error::usage("the pack would replace the recording")
             .help("give -o another name, such as profile.tar"));
     }
     let scratch = scratch_for(output)?;
-    let cache = PerfCache::new(Some(scratch.path()));
-    // A pack is made to be shared, so it has no process that its samples do not need.
-    let subjects = Some(Subjects::default());
-    let planned = PlannedRecording::new(env, recording, session, Route::Pack(&cache), subjects)?;
-
-    let mut members =
-        recording_members(&planned, scratch.path()).context(|| cannot_write(output))?;
-
-    let caches = EntrySources {
-        new: &cache,
-        existing: &env.cache,
+    let mut packer = Packer {
+        output,
+        cache: PerfCache::new(Some(scratch.path())),
+        symbols_only,
+        contents: Contents::default(),
+        lacks_span: false,
+        totals: Totals::default(),
     };
-    let mut entries: Vec<BuildId> = planned.prepared.entries.into_iter().collect();
-    entries.sort_by_key(BuildId::to_string);
-    entries.retain(|&id| caches.open(id, SYMBOLS).is_some());
-    members.extend(caches.members(&entries, symbols_only));
+    let tally = inputs.for_each(env, Purpose::Read, |input| packer.add(&input))?;
+    inputs.check_some_were_used(&tally)?;
+    tally.named_files?;
 
-    let summary = planned.prepared.summary;
-    let kernel = Kernel::found_here(env, &planned.resolver);
-    if summary.kernel_samples > 0 {
-        members.extend(kallsyms_member(&kernel));
+    let Packer {
+        mut contents,
+        totals,
+        lacks_span,
+        ..
+    } = packer;
+    contents.entries.sort_by_key(BuildId::to_string);
+    if lacks_span {
+        contents.span = None;
     }
-
-    let contents = Contents {
-        members,
-        entries,
-        kernel_build_id: kernel.build_id(),
-        containers: planned.prepared.containers,
-        time: (planned.resolver.session.written / clock::SECOND).max(0) as u64,
-    };
     write_output(output, |out| match Compression::of_name(output) {
         Some(method) => method.compress(out, |out| contents.write(out)),
         None => contents.write(out),
     })?;
+    let summary = totals.summary(env.debug_advisor());
     print_summary(&summary, output, json)?;
-    planned.recording.check_stream_was_whole()?;
-    Ok(Outcome::complete_if(summary.is_complete()))
+    tally.all_were_whole?;
+    Ok(Outcome::complete_if(
+        summary.is_complete() && !tally.has_gaps,
+    ))
+}
+
+/// Puts a pack's contents together, one recording after another.
+struct Packer<'a> {
+    output: &'a Path,
+    /// A scratch directory, which gets the entries that are made for the pack.
+    cache: PerfCache,
+    symbols_only: bool,
+    contents: Contents,
+    /// Whether a recording that has samples could not be placed by the wall clock.
+    lacks_span: bool,
+    totals: Totals,
+}
+
+impl Packer<'_> {
+    fn add(&mut self, input: &OpenInput<'_>) -> Result<()> {
+        let OpenInput {
+            env,
+            recording,
+            resolver,
+            ..
+        } = *input;
+        // A pack is made to be shared, so it has no process that its samples do not need.
+        let subjects = Some(Subjects::default());
+        let prepared =
+            inject::prepare(env, recording, resolver, Route::Pack(&self.cache), subjects)?;
+        let parts = rewritten_parts(recording, &prepared.rewrite, &self.cache.root)
+            .context(|| cannot_write(self.output))?;
+        self.contents.recordings.push(PackedRecording {
+            name: input.file_name.into(),
+            parts,
+        });
+        for id in prepared.entries {
+            self.add_entry(id, &env.cache);
+        }
+        self.add_kernel(
+            &Kernel::found_here(env, resolver),
+            prepared.totals.has_kernel_samples(),
+        );
+
+        let contents = &mut self.contents;
+        contents.containers = prepared.containers;
+        contents.time = contents
+            .time
+            .max((resolver.session.written / clock::SECOND).max(0) as u64);
+        match resolver.wall_span() {
+            Some(span) => contents.span = Some(union(contents.span.take(), span)),
+            None => self.lacks_span |= resolver.session.samples > 0,
+        }
+        self.totals.merge(prepared.totals);
+        Ok(())
+    }
+
+    /// An entry was either made for this pack, or an earlier `inject` of the recording left it in the `existing` cache.
+    fn add_entry(&mut self, id: BuildId, existing: &PerfCache) {
+        if self.contents.entry_files.contains_key(&member(id, SYMBOLS)) {
+            return;
+        }
+        let files: &[&str] = if self.symbols_only {
+            &[SYMBOLS, SUPPLEMENT]
+        } else {
+            &[SYMBOLS, SUPPLEMENT, BINARY]
+        };
+        for &file in files {
+            match self
+                .cache
+                .open(id, file)
+                .or_else(|_| existing.open(id, file))
+            {
+                Ok(blob) => {
+                    _ = self
+                        .contents
+                        .entry_files
+                        .insert(member(id, file), blob.spare_descriptor())
+                }
+                Err(_) if file == SYMBOLS => return,
+                Err(_) => {}
+            }
+        }
+        self.contents.entries.push(id);
+    }
+
+    /// The symbols of one boot serve for the others of that kernel, since perf shifts them.
+    fn add_kernel(&mut self, kernel: &Kernel<'_>, has_samples: bool) {
+        let id = kernel.build_id();
+        let kernels = &mut self.contents.kernels;
+        if kernels
+            .iter()
+            .any(|(known, symbols)| *known == id && symbols.is_some())
+        {
+            return;
+        }
+        kernels.retain(|(known, _)| *known != id);
+        kernels.push((id, if has_samples { kallsyms(kernel) } else { None }));
+    }
 }
 
 /// Makes the directory in which the pack's files are put together. It is beside the pack, if that is a file.
@@ -86,62 +177,24 @@ fn scratch_for(output: &Path) -> Result<Scratch> {
 }
 
 /// The rewritten recording. One from `perf record --threads` is a directory, and has several files.
-fn recording_members(planned: &PlannedRecording<'_>, scratch: &Path) -> io::Result<Vec<Member>> {
-    let recording = &planned.recording;
-    let rewrite = &planned.prepared.rewrite;
-    let mut members = Vec::new();
+fn rewritten_parts(
+    recording: &Recording,
+    rewrite: &Rewrite,
+    scratch: &Path,
+) -> io::Result<Vec<(Option<PathBuf>, Blob)>> {
+    let mut parts = Vec::new();
     for (index, (file_name, _)) in recording.parts.iter().enumerate() {
         let mut rewritten = AtomicFile::new(scratch)?;
         rewrite.write_part(recording, index, rewritten.file())?;
-        let name = match file_name {
-            Some(file_name) => format!("{RECORDING}/{}", file_name.display()),
-            None => RECORDING.into(),
-        };
-        members.push((name, Blob::from_file(rewritten.file().try_clone()?)?));
+        let content = Blob::from_file(rewritten.file().try_clone()?)?;
+        parts.push((file_name.clone(), content));
     }
-    Ok(members)
+    Ok(parts)
 }
 
-/// The two caches that may have an entry which the rewritten recording refers to.
-struct EntrySources<'a> {
-    /// The entries that were made for this pack.
-    new: &'a PerfCache,
-    /// perf's cache, where an earlier `inject` of the recording left its entries.
-    existing: &'a PerfCache,
-}
-
-impl EntrySources<'_> {
-    fn open(&self, id: BuildId, file: &str) -> Option<Blob> {
-        let in_new = self.new.open(id, file);
-        let blob = in_new.or_else(|_| self.existing.open(id, file)).ok()?;
-        Some(blob.spare_descriptor())
-    }
-
-    /// The files of these entries.
-    fn members(&self, entries: &[BuildId], symbols_only: bool) -> Vec<Member> {
-        let files: &[&str] = if symbols_only {
-            &[SYMBOLS, SUPPLEMENT]
-        } else {
-            &[SYMBOLS, SUPPLEMENT, BINARY]
-        };
-        let mut members = Vec::new();
-        for &id in entries {
-            for &file in files {
-                if let Some(blob) = self.open(id, file) {
-                    members.push((member(id, file), blob));
-                }
-            }
-        }
-        members
-    }
-}
-
-fn kallsyms_member(kernel: &Kernel<'_>) -> Option<Member> {
+fn kallsyms(kernel: &Kernel<'_>) -> Option<Blob> {
     match kernel.kallsyms() {
-        Ok(text) => {
-            let text = without_bpf_programs(&text);
-            Some((KALLSYMS.into(), Blob::from_bytes(text)))
-        }
+        Ok(text) => Some(Blob::from_bytes(without_bpf_programs(&text))),
         Err(reason) => {
             log::warn(format!("the pack has no kernel symbols: {reason}"));
             None

@@ -1,40 +1,35 @@
-//! The steps from an open recording to a rewritten copy, which `inject`, `pack` and `perf report` share.
+//! The steps from an open recording to a rewritten copy, which `inject` and `perf report` share.
 
 use super::print_json;
 use crate::base::error::Result;
 use crate::capture::env::Env;
 use crate::capture::evidence;
 use crate::inject::{self, Prepared, Route, Summary};
-use crate::perfdata::recording::{Recording, Session, Subjects};
-use crate::resolve::Resolver;
+use crate::perfdata::recording::{Recording, Session};
 use crate::sys::atomic::OutputFile;
 use std::path::Path;
 
 /// A recording whose mappings are resolved, with the rewrite that gives stock perf the names.
-pub(super) struct PlannedRecording<'a> {
+pub(super) struct PlannedRecording {
     pub prepared: Prepared,
-    pub resolver: Resolver<'a>,
     pub recording: Recording,
 }
 
-impl<'a> PlannedRecording<'a> {
+impl PlannedRecording {
     /// Resolves the recording, and writes the cache entries or map files that the rewrite refers to.
-    /// With `subjects`, the rewrite leaves out all other processes.
     ///
     /// It fails if the user named a file, as with `--binary`, that no sampled process has mapped.
     pub fn new(
-        env: &'a Env,
+        env: &Env,
         recording: Recording,
         session: Session,
         route: Route<'_>,
-        subjects: Option<Subjects>,
     ) -> Result<Self> {
         let resolver = evidence::resolver(env, &recording, session)?;
-        let prepared = inject::prepare(env, &recording, &resolver, route, subjects)?;
+        let prepared = inject::prepare(env, &recording, &resolver, route, None)?;
         evidence::check_named_files(env, &resolver)?;
         Ok(Self {
             prepared,
-            resolver,
             recording,
         })
     }

@@ -1,21 +1,29 @@
-//! `perfmap-gen report`: shows a recording or a pack without perf, alone or against a baseline.
+//! `perfmap-gen report`: shows recordings or packs without perf, alone or against a baseline.
 
 use super::Outcome;
+use super::inputs::{Inputs, OpenInput, Purpose};
 use crate::base::error::{Error, Result};
 use crate::base::log;
+use crate::base::packaging::Packaging;
 use crate::base::proof::HOW_TO_PROVE;
 use crate::base::reason::{NO_SAMPLES, StepsTaken};
-use crate::base::text::{percent, printable};
+use crate::base::text::percent;
+use crate::capture::env::Env;
 use crate::capture::env::Settings;
 use crate::capture::evidence::kernel::{Kernel, KernelFlags};
-use crate::capture::evidence::{self, Opened};
+use crate::report::clock::shown_span;
 use crate::report::output::compare::{self, Side};
 use crate::report::output::{DebugAdvice, Format, SortKey, View, stack_lines};
 use crate::report::profile::Profile;
+use crate::report::profile::ProfileSum;
 use crate::report::profile::build::{self, Depth, SourceLines};
 use crate::report::profile::filter::Filter;
 use crate::report::profile::times::Times;
-use crate::sys::atomic::{OutputFile, is_same_file, write_output};
+use crate::symbols::demangle::Demangle;
+use crate::sys::atomic::{OutputFile, write_output};
+use rustc_hash::FxHashMap;
+use std::collections::BTreeSet;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -23,8 +31,8 @@ use std::time::Duration;
 const TREE_PERCENT_LIMIT: f64 = 0.5;
 
 pub(super) struct ReportOptions {
-    pub input: PathBuf,
-    pub baseline: Option<PathBuf>,
+    pub inputs: Inputs,
+    pub baseline: Option<Inputs>,
     pub output: PathBuf,
     pub format: Format,
     pub event: Option<String>,
@@ -47,7 +55,9 @@ impl ReportOptions {
             return Err(Error::usage("this format cannot show a comparison")
                 .help("with --baseline, --format takes table, flamegraph, folded or json"));
         }
-        if OutputFile::is_stream(baseline) && *baseline == self.input {
+        let is_shared_stream =
+            |path: &PathBuf| OutputFile::is_stream(path) && self.inputs.paths.contains(path);
+        if baseline.paths.iter().any(is_shared_stream) {
             return Err(Error::usage("one stream cannot be both recordings")
                 .help("save the baseline, and give its name"));
         }
@@ -55,7 +65,7 @@ impl ReportOptions {
     }
 
     /// How much has to be worked out for each sample. What the output does not show is skipped, for speed.
-    fn depth(&self, settings: &Settings, taken: StepsTaken) -> Depth {
+    fn depth(&self, demangle: Demangle, taken: StepsTaken) -> Depth {
         let lines = if self.format.needs_source_lines() {
             SourceLines::Own
         } else if self.sort.contains(&SortKey::Srcline) {
@@ -68,7 +78,7 @@ impl ReportOptions {
             inlined: self.inlined,
             lines,
             threads: self.sort.contains(&SortKey::Tid) || !self.filter.tids.is_empty(),
-            demangle: settings.demangle,
+            demangle,
             taken,
         }
     }
@@ -100,25 +110,24 @@ impl ReportOptions {
 }
 
 /// Fails if the report would be written over one of its recordings.
-pub(super) fn check_output(output: &Path, input: &Path, baseline: Option<&Path>) -> Result<()> {
-    for recording in baseline.into_iter().chain([input]) {
-        if is_same_file(recording, output) {
-            return Err(
-                Error::usage("the report would replace the recording").help("give -o another name")
-            );
-        }
+pub(super) fn check_output(
+    output: &Path,
+    inputs: &Inputs,
+    baseline: Option<&Inputs>,
+) -> Result<()> {
+    if inputs.contain(output) || baseline.is_some_and(|baseline| baseline.contain(output)) {
+        return Err(
+            Error::usage("the report would replace the recording").help("give -o another name")
+        );
     }
     Ok(())
 }
 
 pub(super) fn run(settings: &Settings, options: &ReportOptions) -> Result<Outcome> {
     options.check_baseline()?;
-    let mut loaded = load(settings, options, &options.input, &options.kernel)?;
+    let mut loaded = load(settings, options, &options.inputs, &options.kernel)?;
     let mut view = options.view(&loaded)?;
-    let mut is_complete = view
-        .events
-        .iter()
-        .all(|&event| loaded.profile.is_complete(event));
+    let mut is_complete = view.events.iter().all(|&event| loaded.is_complete(event));
     let first_event = view.events.first().copied();
 
     if let Some(baseline) = &options.baseline
@@ -138,8 +147,8 @@ pub(super) fn run(settings: &Settings, options: &ReportOptions) -> Result<Outcom
             log::info(format!("{note}; swap -i and --baseline to draw them"));
         }
         old.log_remarks(old_event);
-        is_complete &= old.profile.is_complete(old_event);
-        old.stream_was_whole?;
+        is_complete &= old.is_complete(old_event);
+        old.all_were_whole?;
     } else {
         write_output(&options.output, |out| {
             options.format.write(&loaded.profile, &view, out)
@@ -157,20 +166,27 @@ pub(super) fn run(settings: &Settings, options: &ReportOptions) -> Result<Outcom
         }
         loaded.log_remarks(event);
     }
-    loaded.stream_was_whole?;
+    loaded.all_were_whole?;
     Ok(Outcome::complete_if(is_complete))
 }
 
-/// The profile of one recording, with the filters applied.
+/// The profile of one side, with the filters applied.
 struct LoadedProfile {
     name: String,
     profile: Profile,
     debug_advice: DebugAdvice,
-    /// An error if the recording came through a pipe and was cut short. It is returned after the report is written.
-    stream_was_whole: Result<()>,
+    explain_command: String,
+    /// Whether a recording was skipped that may have had wanted samples.
+    has_gaps: bool,
+    /// An error if a recording was cut short or could not be read. It is returned after the report is written.
+    all_were_whole: Result<()>,
 }
 
 impl LoadedProfile {
+    fn is_complete(&self, event: usize) -> bool {
+        self.profile.is_complete(event) && !self.has_gaps
+    }
+
     fn side(&self, event: usize) -> Side<'_> {
         Side {
             name: &self.name,
@@ -190,8 +206,8 @@ impl LoadedProfile {
         if unknown > 0 {
             let share = percent(unknown, total);
             log::info(format!(
-                "{share:.2}% of the samples are unknown; `perfmap-gen explain -i {}` says why",
-                self.name
+                "{share:.2}% of the samples are unknown; {} says why",
+                self.explain_command
             ));
         }
         let unproven = profile.unproven(event).samples;
@@ -208,33 +224,112 @@ impl LoadedProfile {
     }
 }
 
+/// What the recordings of one side add up to.
+#[derive(Default)]
+struct Loader {
+    sum: ProfileSum,
+    samples: u64,
+    packages: FxHashMap<String, Packaging>,
+    python_advice: BTreeSet<String>,
+}
+
+impl Loader {
+    fn add(
+        &mut self,
+        input: &OpenInput<'_>,
+        options: &ReportOptions,
+        span: Option<&Range<i64>>,
+        kernel_files: &KernelFlags,
+    ) -> Result<()> {
+        let OpenInput {
+            env,
+            recording,
+            resolver,
+            ..
+        } = *input;
+        let depth = options.depth(env.demangle, env.locator.taken());
+        let kernel = Kernel::new(env, resolver, kernel_files)?;
+        let profile = build::build(
+            recording,
+            resolver,
+            &kernel,
+            depth,
+            options.times.as_ref(),
+            span,
+        )?;
+        resolver.warn_of_missing_guests();
+
+        let stripped = profile.locations.iter().filter(|it| it.lacks_symbol());
+        for (path, packaging) in
+            resolver.packages(&stripped.map(|location| &*location.library).collect())
+        {
+            // Two hosts may have different builds at one path, and then neither is claimed.
+            let known = self
+                .packages
+                .entry(path)
+                .or_insert_with(|| packaging.clone());
+            if known.package != packaging.package {
+                known.package = None;
+            }
+        }
+        self.python_advice.extend(resolver.python_advice());
+        self.samples += resolver.session.samples;
+        self.sum.add(profile);
+        Ok(())
+    }
+}
+
 fn load(
     settings: &Settings,
     options: &ReportOptions,
-    input: &Path,
+    inputs: &Inputs,
     kernel_files: &KernelFlags,
 ) -> Result<LoadedProfile> {
-    let (opened, session) = Opened::open(settings, input)?;
-    let env = &opened.env;
-    let recording = &opened.recording;
-    let resolver = evidence::resolver(env, &opened.recording, session)?;
-    let depth = options.depth(settings, env.locator.taken());
-    let kernel = Kernel::new(env, &resolver, kernel_files)?;
-    let times = options.times.as_ref();
-    let mut profile = build::build(recording, &resolver, &kernel, depth, times)?;
-    // With two recordings, a file that the user named may be meant for the other one.
+    let env = Env::new(settings)?;
+    let mut loader = Loader::default();
+    let tally = inputs.for_each(&env, Purpose::Read, |input| {
+        if loader.samples > 0 && matches!(options.times, Some(Times::Shares(_))) {
+            return Err(
+                Error::usage("--time takes percentages only of one recording")
+                    .help("give --since and --until for several"),
+            );
+        }
+        loader.add(&input, options, inputs.span.as_ref(), kernel_files)
+    })?;
+    inputs.check_some_were_used(&tally)?;
+    // With a baseline, a file that the user named may be meant for the other side.
     if options.baseline.is_none() {
-        evidence::check_named_files(env, &resolver)?;
-        for advice in resolver.python_advice() {
+        tally.named_files?;
+        for advice in loader.python_advice {
             log::info(advice);
         }
     }
 
-    let name = &recording.name;
-    if resolver.session.samples == 0 {
+    let name = inputs.name();
+    let mut profile = loader.sum.finish();
+    if loader.samples == 0 {
         log::warn(format!("{name} has no samples: {NO_SAMPLES}"));
-    } else if times.is_some()
-        && profile.contexts.is_empty()
+    } else if profile.contexts.is_empty() {
+        warn_of_empty_time(&name, &profile, options, inputs);
+    }
+    for unmatched in options.filter.apply(&mut profile, &name) {
+        log::warn_error(&unmatched);
+    }
+    Ok(LoadedProfile {
+        name,
+        profile,
+        debug_advice: DebugAdvice {
+            advisor: env.debug_advisor(),
+            packages: loader.packages,
+        },
+        explain_command: inputs.explain_command(),
+        has_gaps: tally.has_gaps,
+        all_were_whole: tally.all_were_whole,
+    })
+}
+
+fn warn_of_empty_time(name: &str, profile: &Profile, options: &ReportOptions, inputs: &Inputs) {
+    if options.times.is_some()
         && let Some(recorded) = &profile.times
     {
         let first = perf_timestamp(*recorded.start());
@@ -242,35 +337,28 @@ fn load(
         log::warn(format!(
             "--time matches no sample in {name}; it has {first},{last}"
         ));
+    } else if let Some(span) = &inputs.span {
+        log::warn(format!("{name} has no sample {}", shown_span(span)));
     }
-    resolver.warn_of_missing_guests();
-    for unmatched in options.filter.apply(&mut profile, name) {
-        log::warn_error(&unmatched);
-    }
-    let stripped = profile.locations.iter().filter(|it| it.lacks_symbol());
-    let debug_advice = DebugAdvice {
-        advisor: env.debug_advisor(),
-        packages: resolver.packages(&stripped.map(|location| &*location.library).collect()),
-    };
-    Ok(LoadedProfile {
-        name: printable(name.as_bytes()).into(),
-        profile,
-        debug_advice,
-        stream_was_whole: recording.check_stream_was_whole(),
-    })
 }
 
 /// `--merge`, `--vmlinux` and `--kallsyms` describe the main recording, so they do not apply to the baseline.
 fn load_baseline(
     settings: &Settings,
     options: &ReportOptions,
-    baseline: &Path,
+    baseline: &Inputs,
 ) -> Result<LoadedProfile> {
     let settings = Settings {
         merge: Vec::new(),
         ..settings.clone()
     };
-    load(&settings, options, baseline, &KernelFlags::default())
+    let loaded = load(&settings, options, baseline, &KernelFlags::default());
+    match loaded {
+Err(error) if baseline.span.is_some() && baseline.span == options.inputs.span => {
+Err(error.detail("--since and --until hold for the baseline too, unless it has --baseline-since or --baseline-until"))
+}
+loaded => loaded,
+}
 }
 
 /// A time as `perf script --ns` prints it, and as `--time` takes it.

@@ -6,6 +6,7 @@ use crate::base::log;
 use crate::base::text::count;
 use crate::inject::vmlinux;
 use crate::perfdata::recording::MAIN_PART;
+use crate::store::pack::PackedRecording;
 use crate::store::pack::{Pack, RECORDING};
 use crate::store::perf_cache::PerfCache;
 use crate::sys::atomic::{self, OutputFile, cannot_write, is_same_file, write_output};
@@ -19,27 +20,22 @@ pub(super) fn run(cache: &PerfCache, input: &Path, output: &Path, json: bool) ->
             .help("give -o another name, such as perf.data"));
     }
     let pack = Pack::open(input)?;
-    // The files of the recording. They have names only if the recording is a directory.
-    let parts = pack.parts();
-    let Some((first_name, _)) = parts.first() else {
+    let recordings = pack.recordings();
+    if recordings
+        .iter()
+        .any(|recording| recording.parts.is_empty())
+    {
         let message = format!("{} holds no recording", input.display());
         return Err(Error::new(message).help("make it again with `perfmap-gen pack`"));
-    };
-    if output.is_dir() && first_name.is_none() {
-        let message = format!("{} is a directory", output.display());
-        return Err(Error::usage(message).help(format!(
-            "give -o the recording's name, such as {}",
-            output.join(RECORDING).display()
-        )));
     }
-
+    check_output(&recordings, output)?;
     pack.fill(cache)?;
-    if let Some(id) = pack.kernel_build_id {
+    for (id, _) in pack.kernels() {
         vmlinux::provide(cache, id).context(|| cache.failure())?;
     }
-    match &parts[..] {
-        [(None, file)] => write_file(file, output)?,
-        parts => write_directory(parts, output)?,
+    match &recordings[..] {
+        [only] => write_recording(only, output)?,
+        several => write_recordings(several, output)?,
     }
 
     if json && !OutputFile::is_stream(output) {
@@ -59,6 +55,71 @@ pub(super) fn run(cache: &PerfCache, input: &Path, output: &Path, json: bool) ->
     Ok(Outcome::Complete)
 }
 
+fn check_output(recordings: &[PackedRecording], output: &Path) -> Result<()> {
+    let shown = output.display();
+    match recordings {
+        [only] if output.is_dir() && only.parts[0].0.is_none() => Err(Error::usage(format!(
+            "{shown} is a directory"
+        ))
+        .help(format!(
+            "give -o the recording's name, such as {}",
+            output.join(RECORDING).display()
+        ))),
+        [_] => Ok(()),
+        _ if OutputFile::is_stream(output) || (output.exists() && !is_empty_directory(output)) => {
+            Err(Error::usage(format!(
+                "the pack has {} recordings, and {shown} is no new directory",
+                recordings.len()
+            ))
+            .help("give -o the name of a directory to make"))
+        }
+        _ => Ok(()),
+    }
+}
+
+fn is_empty_directory(path: &Path) -> bool {
+    std::fs::read_dir(path).is_ok_and(|mut entries| entries.next().is_none())
+}
+
+/// A name from a pack as that of a plain file, which leads to no other directory.
+fn plain_file_name(name: &str) -> String {
+    const LONGEST: usize = 200;
+    let mut plain = String::new();
+    for character in name.chars().take(LONGEST) {
+        let is_punctuation = matches!(character, '.' | '-') && !plain.is_empty();
+        plain.push(if character.is_ascii_alphanumeric() || is_punctuation {
+            character
+        } else {
+            '_'
+        });
+    }
+    if plain.is_empty() {
+        RECORDING.into()
+    } else {
+        plain
+    }
+}
+
+fn write_recordings(recordings: &[PackedRecording], output: &Path) -> Result<()> {
+    let directory = Scratch::new(atomic::directory_of(output)).context(|| cannot_write(output))?;
+    for (index, recording) in recordings.iter().enumerate() {
+        let mut name = plain_file_name(&recording.name);
+        // The files of two hosts may have had one name.
+        while directory.path().join(&name).exists() {
+            name = format!("{index}-{name}");
+        }
+        write_recording(recording, &directory.path().join(name))?;
+    }
+    std::fs::rename(directory.path(), output).context(|| cannot_write(output))
+}
+
+fn write_recording(recording: &PackedRecording, output: &Path) -> Result<()> {
+    match &recording.parts[..] {
+        [(None, file)] => write_file(file, output),
+        parts => write_directory(parts, output),
+    }
+}
+
 fn write_file(content: &Blob, path: &Path) -> Result<()> {
     write_output(path, |out| {
         content.for_each_chunk(|chunk| out.write_all(chunk))
@@ -73,4 +134,22 @@ fn write_directory(parts: &[(Option<PathBuf>, Blob)], output: &Path) -> Result<(
         write_file(content, &directory.path().join(name))?;
     }
     std::fs::rename(directory.path(), output).context(|| cannot_write(output))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_from_a_pack_leads_to_no_other_directory() {
+        for (name, plain) in [
+            ("perf.data.2026122902000012", "perf.data.2026122902000012"),
+            ("../x", "_._x"),
+            ("/etc/é", "_etc__"),
+            ("-i", "_i"),
+            ("", "perf.data"),
+        ] {
+            assert_eq!(plain_file_name(name), plain);
+        }
+    }
 }

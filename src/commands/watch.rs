@@ -6,6 +6,7 @@ use crate::base::id::Stamp;
 use crate::base::log;
 use crate::base::text::count;
 use crate::capture::env::Env;
+use crate::capture::evidence::Resolvers;
 use crate::capture::watch::{self, Counters, Tracker, Upkeep};
 use crate::inject::{self, Route};
 use crate::perfdata::recording::switched_files;
@@ -171,7 +172,13 @@ impl DirectoryInjector<'_> {
     }
 
     fn inject(&self, path: &Path) {
-        match inject::in_place(self.env, path, Route::Cache, None, |_| Ok(())) {
+        match inject::in_place(
+            &mut Resolvers::new(self.env),
+            path,
+            Route::Cache,
+            None,
+            |_| Ok(()),
+        ) {
             Ok(summary) => {
                 _ = rustix::fs::setxattr(path, INJECTED_ATTRIBUTE, b"1", XattrFlags::empty());
                 Counters::add(&self.counters.injected, 1);

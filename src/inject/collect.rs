@@ -13,15 +13,14 @@ use crate::capture::env::Env;
 use crate::capture::evidence::kernel::Kernel;
 use crate::perfdata::record::FileId;
 use crate::perfdata::recording::findings::{
-    BinaryNumber, Findings, FoundCode, FoundFunction, FoundGuest, FoundJitCode, FoundMapping,
-    RecordKey,
+    BinaryNumber, Findings, FoundCode, FoundFunction, FoundGuest, FoundMapping, RecordKey,
 };
 use crate::perfdata::recording::frame_layout::FrameLayout;
 use crate::perfdata::recording::timeline::{AddressSpaceId, MapId, TimedMapping, Timeline};
 use crate::perfdata::recording::{Containers, Usage};
 use crate::resolve::{Resolution, Resolver};
 use crate::symbols::mapped_binary::MappedBinary;
-use crate::symbols::{Binary, Entry, SymbolTable};
+use crate::symbols::{Binary, SymbolTable};
 use crate::unwind::KnownBinaries;
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::cell::LazyCell;
@@ -88,13 +87,8 @@ impl<'a> Collector<'a> {
         resolver: &Resolver<'_>,
         usage: &Usage,
         publisher: &Publisher<'_>,
-        jit: Vec<FoundJitCode>,
         modules: &ModuleEntries,
     ) -> Findings {
-        self.new = Findings {
-            jit,
-            ..Findings::default()
-        };
         for (&id, hits) in &usage.hits {
             if !id.is_jit() {
                 self.add_mapping(resolver, id, hits, publisher);
@@ -117,6 +111,12 @@ impl<'a> Collector<'a> {
         for id in mappings {
             self.mappings.remove(id);
         }
+    }
+
+    /// Lets go of each binary that is not `in_use`.
+    pub fn release(&mut self, in_use: &FxHashSet<*const Binary>) {
+        self.binaries.retain(|key, _| in_use.contains(&key.binary));
+        self.known.release(in_use);
     }
 
     fn next_number(&mut self) -> BinaryNumber {
@@ -150,11 +150,22 @@ impl<'a> Collector<'a> {
         for resolution in &resolutions.0 {
             found.extend(self.add_code(resolution, publisher));
         }
+        // The addresses are in order, so those of one function follow each other.
+        let mut latest_function = Span::default();
         for &(addr, _) in hits {
-            let Ok((code, distance)) = resolutions.at(addr) else {
+            if latest_function.contains(addr) {
+                continue;
+            }
+            let Some(Resolution {
+                span,
+                outcome: Ok(code),
+            }) = resolutions.containing(addr)
+            else {
                 continue;
             };
-            if !has_name(code, distance) {
+            let distance = addr.since(span.start);
+            latest_function = code.function_around(*span, addr).unwrap_or_default();
+            if code.check_name(distance).is_err() {
                 self.add_package(resolver, id, code);
             }
             if let Some(mut function) = self.new_function(code, distance) {
@@ -220,7 +231,7 @@ impl<'a> Collector<'a> {
     /// The function `distance` bytes into some code, unless the findings have it already.
     fn new_function(&mut self, code: &MappedBinary, distance: u64) -> Option<FoundFunction> {
         let demangled = code.binary.shown_already();
-        let table = demangled.unwrap_or_else(|| code.binary.table());
+        let table = code.binary.any_table();
         let addr = code.addr(distance)?;
         let function = table.find(addr)?;
         let offset = code.offset.plus(distance);
@@ -391,12 +402,6 @@ impl<'a> Collector<'a> {
         }
         binary
     }
-}
-
-fn has_name(code: &MappedBinary, distance: u64) -> bool {
-    let binary = &code.binary;
-    let table = binary.shown_already().unwrap_or_else(|| binary.table());
-    code.function_in(table, distance).is_ok_and(Entry::is_named)
 }
 
 /// Whether a later run must hide a mapping that has no code, even if it lacks our evidence.

@@ -1,18 +1,39 @@
 //! The names under which perf keeps binaries apart.
 
 use crate::base::id::BuildId;
+use crate::base::id::Digest;
 use crate::base::text::Name;
 use crate::perfdata::record::FileId;
 use crate::symbols::Binary;
 use crate::symbols::mapped_binary::MappedBinary;
 use rustc_hash::FxHashMap;
+use rustc_hash::FxHashSet;
 use std::sync::Arc;
 
 /// The binary that a base name stands for.
 struct BaseOwner {
-    binary: Arc<Binary>,
+    binary: OwningBinary,
     /// Marked names must not be added to plain ones, so those of one binary count as two.
     is_proven: bool,
+}
+
+enum OwningBinary {
+    Open(Arc<Binary>),
+    /// Its processes have ended, so only the hash of its file is kept.
+    Closed(Option<Digest>),
+}
+
+impl OwningBinary {
+    fn is_copy_of(&self, other: &Binary) -> bool {
+        match self {
+            Self::Open(binary) => binary.is_copy_of(other),
+            Self::Closed(digest) => digest.is_some() && *digest == digest_of(other),
+        }
+    }
+}
+
+fn digest_of(binary: &Binary) -> Option<Digest> {
+    binary.elf()?.blob.digest().ok()
 }
 
 #[derive(Default)]
@@ -42,10 +63,22 @@ impl DsoNames {
     /// Takes the last part of `name` for a binary, and says whether it was free for that.
     pub fn claim_base(&mut self, name: &Name, code: &MappedBinary) -> bool {
         let owner = self.bases.entry(name.base()).or_insert_with(|| BaseOwner {
-            binary: code.binary.clone(),
+            binary: OwningBinary::Open(code.binary.clone()),
             is_proven: code.is_proven(),
         });
         owner.is_proven == code.is_proven() && owner.binary.is_copy_of(&code.binary)
+    }
+
+    /// Closes the file of each binary that is not `in_use`.
+    pub fn release(&mut self, in_use: &FxHashSet<*const Binary>) {
+        for owner in self.bases.values_mut() {
+            if let OwningBinary::Open(binary) = &owner.binary
+                && binary.elf().is_some()
+                && !in_use.contains(&Arc::as_ptr(binary))
+            {
+                owner.binary = OwningBinary::Closed(digest_of(binary));
+            }
+        }
     }
 
     /// Whether one of our entries has the name of this other file.

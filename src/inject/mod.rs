@@ -16,9 +16,9 @@
 mod collect;
 mod corrections;
 pub(crate) mod dso_names;
-mod go_entries;
 pub(crate) mod jit_file;
 mod kernel;
+mod known_entries;
 pub(crate) mod launch;
 mod map_route;
 mod outsiders;
@@ -36,7 +36,7 @@ use crate::base::error::{Context, Result};
 use crate::base::id::{BuildId, Pid};
 use crate::base::reason::StepsTaken;
 use crate::capture::env::Env;
-use crate::capture::evidence;
+use crate::capture::evidence::Resolvers;
 use crate::perfdata::CpuMode;
 use crate::perfdata::features::encode_build_id;
 use crate::perfdata::record::FileId;
@@ -55,8 +55,7 @@ use plan::{Action, Choice, Plan, Planner, ReadWhere};
 use publish::Publisher;
 use rustc_hash::FxHashSet;
 use std::path::Path;
-pub(crate) use summary::Summary;
-use summary::Totals;
+pub(crate) use summary::{Summary, Totals};
 use write::{Kept, Rewrite};
 
 /// How perf gets the names.
@@ -75,7 +74,7 @@ pub(crate) struct Prepared {
     pub entries: FxHashSet<BuildId>,
     /// The containers of the processes that have samples.
     pub containers: Containers,
-    pub summary: Summary,
+    pub totals: Totals,
 }
 
 /// The steps that the user has taken for this recording.
@@ -113,7 +112,10 @@ pub(crate) fn prepare(
     publish(resolver, &choice, &corrections, &mut publisher)?;
 
     let mut plan = planner.plan(resolver, &choice, &corrections, &publisher);
-    let jit = overlays.finish(resolver, &mut publisher, &mut planner, &mut plan)?;
+    overlays.finish(resolver, &mut publisher, &mut planner, &mut plan)?;
+    let jit = overlays
+        .jit
+        .finish(&mut publisher, &mut planner.dso_names, &mut plan)?;
     let mut modules = kernel::ModuleEntries::default();
     if usage.kernel > 0 && !is_by_map {
         let editor = kernel::Editor::new(env, resolver, reader, &mut publisher, &mut plan);
@@ -122,7 +124,9 @@ pub(crate) fn prepare(
     let changed = plan.changed;
 
     let mut collector = Collector::new(env);
-    let mut findings = collector.collect(resolver, &usage, &publisher, jit, &modules);
+    let mut findings = collector.collect(resolver, &usage, &publisher, &modules);
+    findings.jit = jit;
+    findings.wall_offset = resolver.wall_offset();
     findings.written = Some(resolver.session.written);
     let containers = findings.containers.clone();
 
@@ -141,23 +145,29 @@ pub(crate) fn prepare(
             new_build_ids.extend(encode_build_id(CpuMode::User, entry, path));
         }
     }
-    let rewrite = Rewrite::new(recording, plan, kept, &new_build_ids, findings)?;
+    let rewrite = Rewrite::new(
+        recording,
+        plan,
+        kept,
+        &new_build_ids,
+        findings,
+        resolver.wall_span(),
+    )?;
 
     let stacks = CheckedStacks::of(resolver, &usage, &mut collector.known);
     let mut totals = Totals::default();
     totals.add(resolver, &usage, stacks, &publisher, taken(env, resolver));
-    let changed = if rewrite.is_done(recording) {
-        0
-    } else {
-        changed
-    };
+    totals.all_samples = session.samples;
+    if !rewrite.is_done(recording) {
+        totals.rewritten_mappings = changed;
+    }
     let mut entries = entries_in_kept_records(resolver.timeline(), &choice);
     entries.extend(publisher.entries());
     Ok(Prepared {
         rewrite,
         entries,
         containers,
-        summary: totals.summary(session.samples, changed, env.debug_advisor()),
+        totals,
     })
 }
 
@@ -222,42 +232,41 @@ fn entries_in_kept_records(timeline: &Timeline, choice: &Choice) -> FxHashSet<Bu
 /// Fixes a finished recording where it is. `check` may object before anything is written.
 /// With `selected`, the pids that a recording of cgroups began with, it leaves out all other processes.
 pub(crate) fn in_place(
-    env: &Env,
+    resolvers: &mut Resolvers<'_>,
     path: &Path,
     route: Route<'_>,
     selected: Option<&[Pid]>,
     check: impl FnOnce(&Resolver<'_>) -> Result<()>,
 ) -> Result<Summary> {
+    let env = resolvers.env;
     write::check_closed(env, path)?;
     let (recording, session) = Recording::open(path)?;
-    let resolver = evidence::resolver(env, &recording, session)?;
-    let subjects = || selected.map(|pids| Subjects::new(pids.iter().copied()));
-    let prepared = match prepare(env, &recording, &resolver, route, subjects()) {
+    let resolver = resolvers.next(&recording, session)?;
+    let subjects = selected.map(|pids| Subjects::new(pids.iter().copied()));
+    let prepared = match prepare(env, &recording, &resolver, route, subjects) {
         Ok(prepared) => prepared,
         Err(error) => {
             // The other tenants must go even if no name can be added.
-            if let Some(subjects) = subjects() {
-                let rewrite = without_outsiders(&recording, &resolver, subjects)?;
-                write::in_place(&recording, &rewrite, path)?;
+            if let Some(selected) = selected {
+                only_remove_outsiders(path, selected)?;
             }
             return Err(error);
         }
     };
     check(&resolver)?;
     write::in_place(&recording, &prepared.rewrite, path)?;
+    resolvers.finish(resolver);
     // The command that has led here may be one that records, and running that again would not mend this file.
-    Ok(prepared.summary.advising_to_inject(env, path))
+    Ok(prepared.totals.summary(env.advisor_to_inject(path)))
 }
 
-/// A rewrite that leaves out all but the `subjects`, and changes nothing else.
-fn without_outsiders(
-    recording: &Recording,
-    resolver: &Resolver<'_>,
-    subjects: Subjects,
-) -> Result<Rewrite> {
-    let session = &resolver.session;
-    let sampled = SampledMappings::of(session).spaces;
+/// Takes all other processes out of a recording of cgroups that began with the `selected` pids, and adds no names.
+pub(crate) fn only_remove_outsiders(path: &Path, selected: &[Pid]) -> Result<()> {
+    let (recording, session) = Recording::open(path)?;
+    let subjects = Subjects::new(selected.iter().copied());
+    let sampled = SampledMappings::of(&session).spaces;
     let mut plan = Plan::default();
-    let kept = outsiders::remove(recording, session, subjects, &sampled, &mut plan)?;
-    Rewrite::new(recording, plan, kept, &[], Findings::default())
+    let kept = outsiders::remove(&recording, &session, subjects, &sampled, &mut plan)?;
+    let rewrite = Rewrite::new(&recording, plan, kept, &[], Findings::default(), None)?;
+    write::in_place(&recording, &rewrite, path)
 }

@@ -1,7 +1,7 @@
 //! Puts binaries into perf's cache, with all that it needs to name, annotate and unwind them.
 
 use super::jit_file::{self, JitFile};
-use super::{go_entries, vmlinux};
+use super::{known_entries, vmlinux};
 use crate::base::error::{Context, Result, is_caused_by_target};
 use crate::base::id::{BuildId, Digest};
 use crate::base::log;
@@ -15,6 +15,7 @@ use crate::symbols::{Binary, JitFunction, SymbolTable, go_dwarf, with_go_unwind_
 use crate::sys::blob::{Blob, BlobKey};
 use rayon::prelude::*;
 use rustc_hash::FxHashMap;
+use rustc_hash::FxHashSet;
 use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -47,7 +48,7 @@ impl EntryKey {
 
 struct Published {
     /// The binary is held, so that no other takes its address.
-    _binary: Arc<Binary>,
+    binary: Arc<Binary>,
     /// There is none if its files could not be read to the end.
     entry: Option<BuildId>,
 }
@@ -89,13 +90,21 @@ impl<'a> Publisher<'a> {
         of_binaries.chain(self.other_entries.iter().copied())
     }
 
+    /// Forgets each binary that is not `in_use`. Its entry stays in perf's cache.
+    pub fn release(&mut self, in_use: &FxHashSet<*const Binary>) {
+        self.binaries
+            .retain(|_, published| in_use.contains(&Arc::as_ptr(&published.binary)));
+    }
+
     /// Makes an entry for each of these binaries that has none.
     pub fn publish<'p>(&mut self, binaries: impl Iterator<Item = &'p MappedBinary>) -> Result<()> {
         let mut new = FxHashMap::default();
         for code in binaries {
             let key = EntryKey::of(code);
-            if !self.binaries.contains_key(&key) {
-                new.insert(key, code);
+            match self.binaries.get_mut(&key) {
+                // The same file may have been opened again for a later process, which is then the one that needs the entry.
+                Some(published) => published.binary = code.binary.clone(),
+                None => _ = new.insert(key, code),
             }
         }
         let published: Vec<(EntryKey, Published)> = new
@@ -115,7 +124,7 @@ impl<'a> Publisher<'a> {
             added => Some(added.context(|| self.cache.failure())?),
         };
         Ok(Published {
-            _binary: code.binary.clone(),
+            binary: code.binary.clone(),
             entry,
         })
     }
@@ -142,7 +151,7 @@ impl<'a> Publisher<'a> {
         let make = || self.symbol_file(code, for_perf, digest);
         let debug = code.binary.debug();
         let entry = CacheEntry {
-            symbols: go_entries::reuse_or_make(self.env, self.cache, code, self.unwinds, make)?,
+            symbols: known_entries::reuse_or_make(self.env, self.cache, code, self.unwinds, make)?,
             binary,
             supplement: debug.supplement.as_ref().map(supplement::for_perf),
         };

@@ -8,8 +8,7 @@ use crate::base::mapping::display_name;
 use crate::base::packaging::Packaging;
 use crate::base::proof::HOW_TO_PROVE;
 use crate::base::reason::{NO_SAMPLES, Reason, StepsTaken};
-use crate::base::text::{count, percent, shell_word};
-use crate::capture::env::Env;
+use crate::base::text::{count, percent};
 use crate::perfdata::recording::Usage;
 use crate::perfdata::recording::timeline::MapId;
 use crate::resolve::{Resolution, Resolver};
@@ -19,14 +18,15 @@ use indexmap::IndexSet;
 use serde::Serialize;
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::Path;
 
 /// A summary lists this many libraries that lack names.
 const MOST_GAPS: usize = 8;
 
-/// What is summed up for a [`Summary`], all at once or batch by batch.
+/// What is summed up for a [`Summary`], all at once, batch by batch, or for one file after another.
 #[derive(Default)]
-pub(super) struct Totals {
+pub(crate) struct Totals {
+    pub all_samples: u64,
+    pub rewritten_mappings: u64,
     samples: SampleTotals,
     /// Each caller in user space counts as a sample here.
     callers: SampleTotals,
@@ -54,17 +54,6 @@ struct Cause {
     packaging: Packaging,
 }
 
-/// Checks that perf gets the name of a function `distance` bytes into some code.
-fn check_name(code: &MappedBinary, distance: u64) -> Result<(), Reason> {
-    let binary = &code.binary;
-    let table = binary.shown_already().unwrap_or_else(|| binary.table());
-    if code.function_in(table, distance)?.is_named() {
-        Ok(())
-    } else {
-        Err(Reason::NoSymbol)
-    }
-}
-
 /// The code that perf gets for a part of the mapping `id`.
 fn code_for_perf<'a>(
     id: MapId,
@@ -79,7 +68,7 @@ fn code_for_perf<'a>(
 }
 
 impl Totals {
-    pub fn add(
+    pub(super) fn add(
         &mut self,
         resolver: &Resolver<'_>,
         usage: &Usage,
@@ -97,12 +86,28 @@ impl Totals {
         }
     }
 
-    pub fn summary(self, samples: u64, rewritten_mappings: u64, advisor: DebugAdvisor) -> Summary {
+    pub fn has_kernel_samples(&self) -> bool {
+        self.samples.kernel > 0
+    }
+
+    /// Adds those of another recording.
+    pub fn merge(&mut self, other: Self) {
+        self.all_samples += other.all_samples;
+        self.rewritten_mappings += other.rewritten_mappings;
+        self.samples.merge(other.samples);
+        self.callers.merge(other.callers);
+        self.cuts.add(other.cuts);
+        self.python_advice.extend(other.python_advice);
+    }
+
+    /// `advisor` words the commands that get the debug files of a distribution's binaries.
+    pub fn summary(self, advisor: DebugAdvisor) -> Summary {
+        let samples = self.all_samples;
         let own = self.samples;
-        let gaps = Gaps::of(own.unnamed);
+        let gaps = Gaps::of(own.unnamed, &advisor);
         let available_samples = own.named + samples_in(&gaps.nameless);
         let user_samples = samples - own.kernel;
-        let summary = Summary {
+        Summary {
             samples,
             kernel_samples: own.kernel,
             named_samples: own.named,
@@ -111,18 +116,26 @@ impl Totals {
             unproven_percent: percent(own.unproven, user_samples),
             available_samples,
             available_percent: percent(available_samples, user_samples),
-            rewritten_mappings,
+            rewritten_mappings: self.rewritten_mappings,
             gaps,
-            callers: CallerSummary::of(self.callers),
+            callers: CallerSummary::of(self.callers, &advisor),
             stacks: self.cuts.summary(),
             python_advice: self.python_advice,
-            advisor: DebugAdvisor::default(),
-        };
-        summary.advised_by(advisor)
+            advisor,
+        }
     }
 }
 
 impl SampleTotals {
+    fn merge(&mut self, other: Self) {
+        self.kernel += other.kernel;
+        self.named += other.named;
+        self.unproven += other.unproven;
+        for (cause, samples) in other.unnamed {
+            *self.unnamed.entry(cause).or_default() += samples;
+        }
+    }
+
     fn add(
         &mut self,
         resolver: &Resolver<'_>,
@@ -182,7 +195,7 @@ impl SampleTotals {
             if samples == 0 {
                 continue;
             }
-            if let Err(reason) = code.and_then(|code| check_name(code, addr.since(span.start))) {
+            if let Err(reason) = code.and_then(|code| code.check_name(addr.since(span.start))) {
                 *unnamed.entry(reason).or_default() += samples;
                 continue;
             }
@@ -205,14 +218,18 @@ struct Gaps {
 }
 
 impl Gaps {
-    fn of(unnamed: BTreeMap<Cause, u64>) -> Self {
+    fn of(unnamed: BTreeMap<Cause, u64>, advisor: &DebugAdvisor) -> Self {
         let mut gaps = Self::default();
         for (cause, samples) in unnamed {
             let gap = Gap {
                 path: cause.path,
                 samples,
                 reason: cause.reason,
-                next_step: cause.next_step,
+                next_step: if cause.packaging.is_empty() {
+                    cause.next_step
+                } else {
+                    advisor.step(&cause.packaging)
+                },
                 packaging: cause.packaging,
             };
             if gap.reason == Reason::NoSymbol {
@@ -286,8 +303,8 @@ struct CallerSummary {
 
 impl CallerSummary {
     /// `None` if there are no such callers.
-    fn of(totals: SampleTotals) -> Option<Self> {
-        let gaps = Gaps::of(totals.unnamed);
+    fn of(totals: SampleTotals, advisor: &DebugAdvisor) -> Option<Self> {
+        let gaps = Gaps::of(totals.unnamed, advisor);
         let count = totals.named + samples_in(&gaps.missing) + samples_in(&gaps.nameless);
         if count == 0 {
             return None;
@@ -365,33 +382,6 @@ fn round_down(percent: f64) -> f64 {
 }
 
 impl Summary {
-    /// The same summary, with advice to inject the file at `path` again, and not to repeat this command.
-    pub fn advising_to_inject(self, env: &Env, path: &Path) -> Self {
-        let mut path = path.to_owned();
-        if path.as_os_str().as_encoded_bytes().starts_with(b"-") {
-            path = Path::new(".").join(path);
-        }
-        let options = &env.typed.for_inject;
-        self.advised_by(DebugAdvisor {
-            rerun: format!("inject -i {} --in-place{options}", shell_word(path)),
-            ..env.debug_advisor()
-        })
-    }
-
-    /// The same summary, with the commands that `advisor` words for the binaries from a distribution.
-    fn advised_by(mut self, advisor: DebugAdvisor) -> Self {
-        let of_callers = self.callers.iter_mut().map(|callers| &mut callers.gaps);
-        for gaps in of_callers.chain([&mut self.gaps]) {
-            for gap in &mut gaps.nameless {
-                if !gap.packaging.is_empty() {
-                    gap.next_step = advisor.step(&gap.packaging);
-                }
-            }
-        }
-        self.advisor = advisor;
-        self
-    }
-
     pub fn is_complete(&self) -> bool {
         self.gaps.missing.is_empty()
             && self.unproven_samples == 0

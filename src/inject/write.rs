@@ -17,6 +17,7 @@ use crate::sys::scratch::Scratch;
 use rustix::fs::{CWD, RenameFlags, renameat_with};
 use std::fs::{self, File};
 use std::io;
+use std::ops::Range;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
@@ -58,6 +59,7 @@ fn encode_appendix(
     plan: &Plan,
     kept: &Kept,
     findings: Findings,
+    span: Option<Range<i64>>,
 ) -> io::Result<Vec<u8>> {
     let mut journals = Vec::new();
     for (index, (_, part)) in recording.parts.iter().enumerate() {
@@ -67,20 +69,22 @@ fn encode_appendix(
         journals,
         build_ids_size: kept.build_ids.as_ref().map(Vec::len),
         findings,
+        span,
     };
     appendix.encode()
 }
 
 impl Rewrite {
-    /// `new_build_ids` are entries to add to the header's table.
+    /// `new_build_ids` are entries to add to the header's table. `span` is the recording's time by the wall clock.
     pub(super) fn new(
         recording: &Recording,
         plan: Plan,
         kept: Kept,
         new_build_ids: &[u8],
         findings: Findings,
+        span: Option<Range<i64>>,
     ) -> Result<Self> {
-        let appendix = encode_appendix(recording, &plan, &kept, findings)
+        let appendix = encode_appendix(recording, &plan, &kept, findings, span)
             .map_err(|error| unreadable(&recording.name, error))?;
         let original_build_ids = recording.build_ids();
         let removes_build_ids = kept.build_ids.is_some() && kept.build_ids != original_build_ids;
@@ -175,7 +179,7 @@ pub(crate) fn check_closed(env: &Env, path: &Path) -> Result<()> {
 }
 
 /// Makes `out` fit to take the place of the only copy: it gets that one's owner and mode, and is put on disk.
-fn inherit(original: &Path, out: &File) -> io::Result<()> {
+pub(crate) fn inherit(original: &Path, out: &File) -> io::Result<()> {
     let meta = fs::metadata(original)?;
     _ = std::os::unix::fs::fchown(out, Some(meta.uid()), Some(meta.gid()));
     out.set_permissions(meta.permissions())?;

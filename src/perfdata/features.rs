@@ -21,6 +21,7 @@ pub(crate) const EVENT_NAMES: usize = 12;
 pub(crate) const AUXTRACE_INDEX: usize = 18;
 pub(crate) const DIRECTORY_FORMAT: usize = 24;
 pub(crate) const COMPRESSION: usize = 27;
+const CLOCK_DATA: usize = 29;
 
 /// perf's name for the kernel's own code.
 pub(crate) const KERNEL: &str = "[kernel.kallsyms]";
@@ -52,12 +53,25 @@ pub(crate) struct RecordingInfo {
     pub has_trace: bool,
     /// The IDs of the cgroups whose paths it lists.
     pub cgroups: Vec<u64>,
+    /// How far the wall clock was ahead of the recording's. perf notes that with `-k`.
+    pub wall_offset: Option<i64>,
 }
 
 fn take_string(fields: &mut Fields<'_>) -> Option<String> {
     let len = fields.u32()?;
     let text = until_nul(fields.take(len.into())?);
     Some(printable(text).into_owned())
+}
+
+fn wall_offset(mut fields: Fields<'_>) -> Option<i64> {
+    let version = fields.u32()?;
+    let _clock = fields.u32()?;
+    let wall = fields.u64()?;
+    let recorded = fields.u64()?;
+    if version != 1 {
+        return None;
+    }
+    wall.checked_signed_diff(recorded)
 }
 
 pub(crate) fn encode_string(text: &[u8]) -> Vec<u8> {
@@ -116,7 +130,14 @@ pub(crate) fn retain_build_ids(table: &[u8], wanted: impl Fn(&Name) -> bool) -> 
 
 impl RecordingInfo {
     /// The features that [`Self::add_feature`] has a use for.
-    pub const WANTED: [usize; 5] = [BUILD_IDS, HOSTNAME, OS_RELEASE, ARCH, EVENT_NAMES];
+    pub const WANTED: [usize; 6] = [
+        BUILD_IDS,
+        HOSTNAME,
+        OS_RELEASE,
+        ARCH,
+        EVENT_NAMES,
+        CLOCK_DATA,
+    ];
 
     /// Takes in as much of a feature section as is intact.
     pub fn add_feature(&mut self, feature: usize, bytes: &[u8]) {
@@ -127,6 +148,7 @@ impl RecordingInfo {
             OS_RELEASE => self.os_release = take_string(&mut fields),
             ARCH => self.arch = take_string(&mut fields),
             EVENT_NAMES => _ = self.add_event_names(fields),
+            CLOCK_DATA => self.wall_offset = wall_offset(fields),
             _ => {}
         }
     }

@@ -15,7 +15,7 @@ use crate::sys::blob::Blob;
 use std::io;
 use std::ops::RangeInclusive;
 
-const MAGIC: &[u8; 8] = b"PERFILE2";
+pub(crate) const MAGIC: &[u8; 8] = b"PERFILE2";
 /// The size of the header in pipe mode, where it has only the magic and this size.
 pub(crate) const PIPE_SIZE: u64 = 16;
 pub(crate) const FILE_SIZE: u64 = 104;
@@ -62,6 +62,36 @@ pub(crate) fn is_pipe(start: &[u8]) -> io::Result<bool> {
         _ if start.is_empty() => Err(invalid("it is empty, not a perf.data file")),
         _ => Err(invalid("it is not a perf.data file")),
     }
+}
+
+/// The error for a file or a stream in which one recording follows another.
+pub(crate) fn joined() -> io::Error {
+    io::Error::new(
+        io::ErrorKind::InvalidInput,
+        "it is several recordings that were joined, as by `cat`",
+    )
+}
+
+/// Fails if another recording follows the last section of a file. In pipe mode, the reader of the records finds that out.
+pub(super) fn check_is_alone(file: &Blob) -> io::Result<()> {
+    let start = file.read(0, file.len().min(PIPE_SIZE))?;
+    if !matches!(is_pipe(&start), Ok(false)) {
+        return Ok(());
+    }
+    let (header, _) = Header::read(file)?;
+    let sections = header.features.iter().map(|(_, section)| section.end);
+    let end = sections.fold(header.data.end, FileOffset::max);
+
+    // Our appendix may come first. A chunk is searched with the end of the one before, where the magic may begin.
+    let mut window = Vec::new();
+    file.slice(end.0, u64::MAX).for_each_chunk(|chunk| {
+        window.drain(..window.len().saturating_sub(MAGIC.len()));
+        window.extend_from_slice(chunk);
+        match memchr::memmem::find(&window, MAGIC) {
+            Some(_) => Err(joined()),
+            None => Ok(()),
+        }
+    })
 }
 
 pub(super) fn take_section(fields: &mut Fields<'_>) -> Option<Span<FileOffset>> {

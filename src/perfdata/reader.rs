@@ -4,10 +4,14 @@
 //! always inlined into the loop that calls them.
 
 use super::buffer::RecordBuffer;
+use super::header;
 use super::raw::{RECORD_HEADER_SIZE, RawRecord, kind};
 use super::unpack::Unpacker;
 use crate::base::error::invalid;
 use std::io::{self, Read};
+
+/// What the magic number of a recording looks like as the type of a record.
+const START_OF_HEADER: u32 = u32::from_le_bytes(*b"PERF");
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Form {
@@ -98,9 +102,14 @@ impl<R: Read> RecordReader<R> {
         Ok(())
     }
 
+    /// Whether some of the input has been read and not given out yet.
+    pub fn has_pending_bytes(&self) -> bool {
+        !self.buffer.pending().is_empty()
+    }
+
     /// Once the input has ended, whether it stopped inside a record.
     pub fn was_cut(&self) -> bool {
-        self.payload_left > 0 || !self.buffer.pending().is_empty()
+        self.payload_left > 0 || self.has_pending_bytes()
     }
 
     #[inline(always)]
@@ -180,6 +189,7 @@ impl<R: Read> RecordReader<R> {
                 }
                 form = Form::Container;
             }
+            START_OF_HEADER => return Err(header::joined()),
             _ => {}
         }
         let item = Item {

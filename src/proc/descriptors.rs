@@ -88,6 +88,11 @@ impl Process {
         false
     }
 
+    /// The offset at which one of its descriptors reads or writes next.
+    pub fn position_of(&self, descriptor: u32) -> Option<u64> {
+        FdInfo::parse(&self.read_fdinfo(&format!("fd/{descriptor}"))).position
+    }
+
     /// Whether it has the file at `path` open for writing.
     pub fn writes_to(&self, path: &Path) -> bool {
         for (link, target) in self.descriptors().unwrap_or_default() {

@@ -11,5 +11,6 @@
 //!
 //! To add an output format, follow the steps at the top of `output/mod.rs`. Nothing in `profile` has to change.
 
+pub(crate) mod clock;
 pub(crate) mod output;
 pub(crate) mod profile;

@@ -103,5 +103,8 @@ pub(crate) trait Evidence {
     /// How the modules changed in the latest boot that is `wanted`, up to now if that is the running one.
     fn module_changes(&self, wanted: &dyn Fn(&Boot) -> bool) -> Vec<ModuleChange>;
     /// Makes the next questions look again, for a recording that is still going on.
-    fn forget(&mut self);
+    fn forget(&self);
+
+    /// Lets go of the JIT logs of the processes that had this pid and have ended.
+    fn release(&self, _pid: Pid) {}
 }

@@ -25,6 +25,7 @@ mod clocks;
 mod containers;
 mod coverage;
 mod dropped;
+mod ended;
 pub(crate) mod evidence;
 mod files;
 pub(crate) mod gvisor;
@@ -39,6 +40,7 @@ mod permanent;
 mod provenance;
 mod resolution;
 pub(crate) mod snapshot;
+mod wall_clock;
 
 use crate::base::id::{BuildId, Pid};
 use crate::base::mapping::{Backing, path_of};
@@ -54,6 +56,7 @@ use crate::symbols::mapped_binary::MappedBinary;
 pub(crate) use clocks::Clocks;
 use evidence::Evidence;
 use indexed::IndexedSnapshot;
+pub(crate) use jit::ReadMaps;
 pub(crate) use provenance::Provenance;
 pub(crate) use resolution::{Resolution, Resolutions};
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -74,7 +77,7 @@ struct Known {
 
 pub(crate) struct Resolver<'a> {
     pub session: Session,
-    pub evidence: Box<dyn Evidence + 'a>,
+    pub evidence: Rc<dyn Evidence + 'a>,
     known: Known,
     jits: jit::Jits,
     carried: carried::Carried,
@@ -86,14 +89,15 @@ pub(crate) struct Resolver<'a> {
     modules: FxHashMap<MapId, Result<modules::ModuleSymbols, Reason>>,
     /// How many of the timeline's mappings have been taken in.
     taken_in: usize,
+    unreleased: ended::Unreleased,
 }
 
 impl<'a> Resolver<'a> {
-    pub fn new(session: Session, evidence: impl Evidence + 'a) -> Self {
+    pub fn new(session: Session, evidence: Rc<dyn Evidence + 'a>) -> Self {
         let mut resolver = Self {
             carried: carried::Carried::of(&session.findings),
             session,
-            evidence: Box::new(evidence),
+            evidence,
             known: Known::default(),
             jits: jit::Jits::default(),
             files_at: FxHashMap::default(),
@@ -101,8 +105,10 @@ impl<'a> Resolver<'a> {
             resolutions: RefCell::default(),
             modules: FxHashMap::default(),
             taken_in: 0,
+            unreleased: ended::Unreleased::default(),
         };
-        resolver.catch_up();
+        resolver.session.settle();
+        resolver.take_in_mappings();
         resolver.restore_modules();
         resolver
     }
@@ -117,6 +123,12 @@ impl<'a> Resolver<'a> {
         self.jits.forget();
         if self.taken_in < self.timeline().maps.len() {
             self.forget_evidence();
+        }
+        self.take_in_mappings();
+    }
+
+    fn take_in_mappings(&mut self) {
+        if self.taken_in < self.timeline().maps.len() {
             self.link_workers();
         }
         self.restore_dropped();

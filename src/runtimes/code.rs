@@ -1,5 +1,6 @@
 //! All the JIT code of one address space: its own sources, over what it inherited from its parent.
 
+use super::growing::GrowingMaps;
 use super::layer::{FunctionRef, Layer, LoadPhase, Owner};
 use super::log::{self, Log, LogFormat};
 use super::scope::{Completeness, LogScope};
@@ -61,20 +62,36 @@ impl JitCode {
         scope: &LogScope<'_>,
         inherited: Option<Inherited>,
     ) -> Option<Rc<Self>> {
+        Self::resumed(logs, scope, inherited, &mut GrowingMaps::default())
+    }
+
+    /// The same, without reading again what `maps` has from the last time. It is left with what has been read now.
+    pub fn resumed(
+        mut logs: Vec<Log>,
+        scope: &LogScope<'_>,
+        inherited: Option<Inherited>,
+        maps: &mut GrowingMaps,
+    ) -> Option<Rc<Self>> {
         let inherited =
             inherited.filter(|parent| parent.code.with_ancestors().count() < MAX_GENERATIONS);
+        let (mut layers, mut times): (Vec<_>, Vec<_>) =
+            maps.resume(&mut logs, scope).into_iter().unzip();
         let texts = log::read(logs);
-        if texts.is_empty() && inherited.is_none() {
+        times.extend(texts.iter().map(|text| scope.known_until(text)));
+        layers.extend(sources::layers(texts, scope, maps));
+        layers.sort_by_key(|layer| layer.kind);
+        if layers.is_empty() && inherited.is_none() {
             return None;
         }
-        let known_until = match texts.iter().map(|text| scope.known_until(text)).max() {
+
+        let known_until = match times.into_iter().max() {
             Some(time) => time,
             // The next program of the process may have emptied a log that nothing had seen yet.
             None if scope.life.end != u64::MAX => 0,
             None => u64::MAX,
         };
         Some(Rc::new(Self {
-            layers: sources::layers(texts, scope),
+            layers,
             listing: scope.listing,
             inherited,
             known_until,

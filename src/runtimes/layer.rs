@@ -17,6 +17,7 @@ use crate::base::limits;
 use crate::base::proof::with_mark;
 use crate::base::text::printable;
 use crate::symbols::{Binary, JitFunction};
+use std::ops::Range;
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -24,6 +25,8 @@ pub(super) struct Layer {
     pub kind: LogFormat,
     /// The logs that the functions point into.
     texts: Vec<Vec<u8>>,
+    /// For each of those that is a runtime's file, until when it is known to have all that was listed.
+    known_until: Vec<u64>,
     loads: Vec<CodeLoad>,
     lifetimes: Lifetimes<Occupant>,
     /// Where functions came and went that were never seen.
@@ -90,25 +93,59 @@ fn is_plausible(function: &ListedFunction) -> bool {
 }
 
 impl Layer {
-    /// `loads` are in the order in which they were made.
+    /// The layer of a log of walks. `loads` are in the order in which they were made.
     pub fn new(
         kind: LogFormat,
         texts: Vec<Vec<u8>>,
-        mut loads: Vec<CodeLoad>,
+        loads: Vec<CodeLoad>,
         reused_range: Option<Span<ProcessAddr>>,
     ) -> Rc<Self> {
-        loads.retain(|load| is_plausible(&load.function));
         let mut layer = Self {
-            kind,
-            texts,
-            loads,
-            lifetimes: Lifetimes::default(),
             reused_range: reused_range.unwrap_or_default(),
+            ..Self::empty(kind)
         };
-        for index in 0..layer.loads.len() as u32 {
-            layer.add(index);
-        }
+        layer.extend(texts, Vec::new(), loads);
         Rc::new(layer)
+    }
+
+    pub fn empty(kind: LogFormat) -> Self {
+        Self {
+            kind,
+            texts: Vec::new(),
+            known_until: Vec::new(),
+            loads: Vec::new(),
+            lifetimes: Lifetimes::default(),
+            reused_range: Span::default(),
+        }
+    }
+
+    /// Takes out the texts, so that they can grow. [`Self::extend`] must put them back.
+    pub fn take_texts(&mut self) -> Vec<Vec<u8>> {
+        std::mem::take(&mut self.texts)
+    }
+
+    /// Adds loads that were made after all those that it has. `texts` are the logs that old and new ones point into.
+    pub fn extend(&mut self, texts: Vec<Vec<u8>>, known_until: Vec<u64>, mut loads: Vec<CodeLoad>) {
+        self.texts = texts;
+        self.known_until = known_until;
+        loads.retain(|load| is_plausible(&load.function));
+        let first_new = self.loads.len();
+        if first_new == 0 {
+            self.loads = loads;
+        } else {
+            self.loads.append(&mut loads);
+        }
+        for index in first_new..self.loads.len() {
+            self.add(index as u32);
+        }
+    }
+
+    /// The time in which the source would have shown other code in the place of a load.
+    fn covered(&self, load: &CodeLoad) -> Range<u64> {
+        match self.known_until.get(load.function.text as usize) {
+            Some(&known_until) => load.covered.start..load.covered.end.min(known_until),
+            None => load.covered.clone(),
+        }
     }
 
     fn load(&self, index: u32) -> &CodeLoad {
@@ -200,8 +237,9 @@ impl Layer {
         if let Some(occupant) = indexed.owner {
             let load = self.load(occupant.load);
             // The answer changes where the evidence begins and where it ends.
-            found.split_at(load.covered.start, time);
-            found.split_at(load.covered.end, time);
+            let covered = self.covered(load);
+            found.split_at(covered.start, time);
+            found.split_at(covered.end, time);
             found.split_at(load.until, time);
             for gap in load.gaps_around(time) {
                 found.split_at(gap.start, time);
@@ -241,7 +279,7 @@ impl Layer {
         if is_too_early || (occupant.took_over && may_be_absent) {
             return Owner::Contested;
         }
-        let is_covered = load.covered.contains(&time) && !is_in_gap;
+        let is_covered = self.covered(load).contains(&time) && !is_in_gap;
         let function = FunctionRef {
             layer: self.clone(),
             load: occupant.load,

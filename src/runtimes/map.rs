@@ -5,22 +5,34 @@ use super::log::Text;
 use super::scope::LogScope;
 use crate::symbols::map_file::{self, MapLine};
 
-/// `previous_held_at` is the last time at which an earlier file of this name is known to have held, or 0.
-pub(super) fn loads(text: &Text, scope: &LogScope<'_>, previous_held_at: u64) -> Vec<CodeLoad> {
-    map_file::lines(usable_part(text))
+/// The lines from the offset `from` on. `previous_held_at` is the last time at which an earlier file of this name is
+/// known to have held, or 0.
+pub(super) fn loads(
+    text: &Text,
+    from: usize,
+    scope: &LogScope<'_>,
+    previous_held_at: u64,
+) -> Vec<CodeLoad> {
+    // An earlier owner of the pid may have left lines in the file.
+    let start = from.max(text.facts.stale as usize);
+    let lines = text
+        .bytes
+        .get(start..end_of_lines(text))
+        .unwrap_or_default();
+    map_file::lines(lines)
         .flatten()
         .map(|line| load_of(line, text, scope, previous_held_at))
         .collect()
 }
 
-/// The lines that are complete, without those that an earlier owner of the pid left in the file.
-fn usable_part(text: &Text) -> &[u8] {
-    let mut bytes = &text.bytes[..];
+/// Where the last complete line ends.
+pub(super) fn end_of_lines(text: &Text) -> usize {
     // A runtime may be in the middle of its last line. A file from the user may just lack a newline.
     if text.name.starts_with("perf-") {
-        bytes = &bytes[..memchr::memrchr(b'\n', bytes).unwrap_or(0)];
+        memchr::memrchr(b'\n', &text.bytes).unwrap_or(0)
+    } else {
+        text.bytes.len()
     }
-    bytes.get(text.facts.stale as usize..).unwrap_or_default()
 }
 
 fn load_of(

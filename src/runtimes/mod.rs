@@ -18,6 +18,7 @@
 pub(crate) mod advice;
 mod code;
 pub(crate) mod dump;
+mod growing;
 pub(crate) mod hotspot;
 mod layer;
 mod load;
@@ -32,6 +33,7 @@ pub(crate) mod tests;
 pub(crate) mod v8;
 
 pub(crate) use code::{Inherited, JitCode};
+pub(crate) use growing::GrowingMaps;
 pub(crate) use layer::{FunctionRef, Owner};
 pub(crate) use log::{Arrival, Growing, Log, LogFacts, LogFormat};
 pub(crate) use scope::{Completeness, LogScope};

@@ -1,5 +1,6 @@
 //! Makes a layer out of each source of names: the files that went by one name, one after another.
 
+use super::growing::{GrowingMaps, MapProgress};
 use super::layer::Layer;
 use super::load::{CodeLoad, NEVER};
 use super::log::{LogFormat, Text};
@@ -9,7 +10,13 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 
 /// One layer for each file name, in the order of [`LogFormat`]. `texts` are oldest first.
-pub(super) fn layers(texts: Vec<Text>, scope: &LogScope<'_>) -> Vec<Rc<Layer>> {
+///
+/// The layers that can take in later lines are also added to `growing`.
+pub(super) fn layers(
+    texts: Vec<Text>,
+    scope: &LogScope<'_>,
+    growing: &mut GrowingMaps,
+) -> Vec<Rc<Layer>> {
     let mut sources = BTreeMap::<(LogFormat, String), Vec<Text>>::new();
     for text in texts {
         let source = (LogFormat::of(&text.name), text.name.clone());
@@ -20,7 +27,12 @@ pub(super) fn layers(texts: Vec<Text>, scope: &LogScope<'_>) -> Vec<Rc<Layer>> {
         layers.push(match kind {
             LogFormat::HotSpot => hotspot::layer(&texts, scope),
             LogFormat::V8 => v8::layer(&texts, scope),
-            LogFormat::Dump | LogFormat::Map => layer_of_files(kind, texts, scope),
+            LogFormat::Dump | LogFormat::Map => {
+                let progress = MapProgress::of(&texts, scope);
+                let layer = layer_of_files(kind, texts, scope);
+                growing.add(progress, &layer);
+                layer
+            }
         });
     }
     layers
@@ -36,7 +48,7 @@ fn layer_of_files(kind: LogFormat, texts: Vec<Text>, scope: &LogScope<'_>) -> Rc
         let own = if kind == LogFormat::Dump {
             dump::loads(text, scope)
         } else {
-            map::loads(text, scope, previous_held_at)
+            map::loads(text, 0, scope, previous_held_at)
         };
 
         // What a new file does not list again has gone.
@@ -50,27 +62,34 @@ fn layer_of_files(kind: LogFormat, texts: Vec<Text>, scope: &LogScope<'_>) -> Rc
         previous_start = loads.len();
 
         let whole_until = whole_until(text, scope);
-        let known_until = scope.known_until(text);
         for mut load in own {
             load.function.text = index as u32;
             load.until = load.until.min(whole_until);
-            load.covered.end = load.covered.end.min(known_until);
-            // It may belong to the program that the process ran next.
-            if load.by > scope.life.end {
-                load.covered = NEVER;
-            }
-            if load.by >= scope.life.start && load.after < scope.life.end {
-                loads.push(load);
-            }
+            loads.extend(within_life(load, scope));
         }
     }
-    let texts = texts.into_iter().map(|text| text.bytes).collect();
-    Layer::new(kind, texts, loads, None)
+    let known_until = texts.iter().map(|text| scope.known_until(text)).collect();
+    let mut layer = Layer::empty(kind);
+    layer.extend(
+        texts.into_iter().map(|text| text.bytes).collect(),
+        known_until,
+        loads,
+    );
+    Rc::new(layer)
+}
+
+/// The load, unless it belongs to another program of the process.
+pub(super) fn within_life(mut load: CodeLoad, scope: &LogScope<'_>) -> Option<CodeLoad> {
+    // It may belong to the program that the process ran next.
+    if load.by > scope.life.end {
+        load.covered = NEVER;
+    }
+    (load.by >= scope.life.start && load.after < scope.life.end).then_some(load)
 }
 
 /// If a watcher saw more of a file than we have, the earliest that the missing part can have been written.
 /// From then on, any function may have been replaced.
-fn whole_until(text: &Text, scope: &LogScope<'_>) -> u64 {
+pub(super) fn whole_until(text: &Text, scope: &LogScope<'_>) -> u64 {
     let len = text.bytes.len();
     let mut arrivals = text.series.iter().flatten();
     if arrivals.any(|arrival| arrival.end > len as u64) {

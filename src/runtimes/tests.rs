@@ -1,5 +1,6 @@
 //! Histories of a JIT's logs, and the names that follow from them.
 
+use super::GrowingMaps;
 use super::*;
 use crate::base::addr::ProcessAddr;
 use crate::base::scan::Scan;
@@ -555,4 +556,38 @@ fn no_history_gives_a_wrong_name() {
         }
     }
     assert!(right > all / 2, "{right} of {all}");
+}
+
+#[test]
+fn a_map_that_is_read_in_steps_gives_what_one_reading_does() {
+    let mut random = fastrand::Rng::with_seed(7);
+    let mut bytes = Vec::new();
+    for _ in 0..300 {
+        let start = 0x100 + 8 * random.u64(0..16);
+        bytes.extend(format!("{start:x} 10 {}\n", random.lowercase()).bytes());
+    }
+    // The readings end in the middle of lines too.
+    let parts: Vec<_> = (1..)
+        .zip(bytes.chunks(97))
+        .map(|(step, part)| (part, 10 * step, 10 * step + 2))
+        .collect();
+    let times: Vec<u64> = (0..10 * parts.len() as u64 + 20).step_by(3).collect();
+
+    let mut maps = GrowingMaps::default();
+    for count in 1..=parts.len() {
+        let mut log = watched("perf-1.map", &parts[..count]);
+        log.facts.is_final = false;
+        let resumed = JitCode::resumed(vec![log.clone()], &SCOPE, None, &mut maps).unwrap();
+        for addr in [0x100, 0x128, 0x170] {
+            assert_eq!(
+                names(&resumed, addr, &times),
+                names(&code(std::slice::from_ref(&log)), addr, &times)
+            );
+        }
+        assert!(maps.is_in_use());
+    }
+
+    let rewritten = watched("perf-1.map", &[(&b"100 10 Z\n".repeat(999), 1, 2)]);
+    let resumed = JitCode::resumed(vec![rewritten], &SCOPE, None, &mut maps).unwrap();
+    assert_eq!(names(&resumed, 0x100, &[5, 999]), "ZZ");
 }

@@ -4,9 +4,11 @@
 //! size, unless it is in raw mode, and in any mode it fails at a header that is cut short. A pack that is cut short
 //! must be walked as far as it goes, so that its manifest can say what is missing.
 
+use crate::base::error::invalid;
 use crate::sys::blob::Blob;
 use std::collections::BTreeMap;
 use std::io;
+use std::io::Read;
 use std::ops::Range;
 
 /// The size of a header. Each member's content is padded to a multiple of it.
@@ -41,7 +43,11 @@ struct MemberExtent {
 }
 
 /// The regular files in a tar file, by name.
-pub(super) struct TarIndex(BTreeMap<String, MemberExtent>);
+pub(super) struct TarIndex {
+    members: BTreeMap<String, MemberExtent>,
+    /// Where the last member ends.
+    pub end: u64,
+}
 
 impl TarIndex {
     /// Walks up to the end marker, or as far as the file goes. Of two members with one name, the later counts.
@@ -51,7 +57,10 @@ impl TarIndex {
         loop {
             let block = input.read_header(offset)?;
             if block.len() as u64 != BLOCK || block.iter().all(|&byte| byte == 0) {
-                return Ok(Self(members));
+                return Ok(Self {
+                    members,
+                    end: offset,
+                });
             }
             let header = tar::Header::from_byte_slice(&block);
             let size = header.entry_size()?;
@@ -71,7 +80,7 @@ impl TarIndex {
 
     /// The content of each member, as a part of the tar file that was walked.
     pub fn members_in(self, file: &Blob) -> BTreeMap<String, Blob> {
-        let members = self.0.into_iter();
+        let members = self.members.into_iter();
         members
             .map(|(name, extent)| (name, file.slice(extent.offset, extent.size)))
             .collect()
@@ -87,4 +96,17 @@ pub(super) fn has_magic(start: &[u8]) -> bool {
 pub(super) fn is_tar(file: &Blob) -> bool {
     file.read(0, MAGIC.end as u64)
         .is_ok_and(|start| has_magic(&start) && !start.starts_with(b"PERF"))
+}
+
+/// Reads what follows the last member of a tar file, and fails if another file begins there.
+pub(super) fn check_padding(rest: impl Read) -> io::Result<()> {
+    const MOST_PADDING: u64 = 1 << 20;
+    let mut padding = Vec::new();
+    rest.take(MOST_PADDING).read_to_end(&mut padding)?;
+    if padding.iter().all(|&byte| byte == 0) {
+        return Ok(());
+    }
+    Err(invalid(
+        "another file follows it, as after `cat`; give -i the separate files",
+    ))
 }

@@ -10,8 +10,6 @@ use std::collections::BTreeMap;
 use std::io::{self, BufWriter, Read, Write};
 use std::path::Path;
 
-/// The most that is read after the tar file's end marker.
-const MOST_PADDING: u64 = 1 << 20;
 const BUFFER_SIZE: usize = 256 << 10;
 
 #[derive(Clone, Copy)]
@@ -70,7 +68,7 @@ pub(super) fn expand(file: &Blob) -> io::Result<BTreeMap<String, Blob>> {
     };
     let index = TarIndex::read(&mut expansion)?;
     // The decoder checks its checksum only when it gets there, which is after tar's padding.
-    io::copy(&mut expansion.decoder.take(MOST_PADDING), &mut io::sink())?;
+    archive::check_padding(expansion.decoder)?;
     let expanded = Blob::from_file(expansion.out.into_inner()?.try_clone()?)?;
     Ok(index.members_in(&expanded))
 }

@@ -1,17 +1,20 @@
 //! Opening the store, checking that it may be trusted, and locking it.
 
 use super::layout::{BOOT_FILE, BOOTS, INDEX, MARKER, OBJECTS, TABLES};
+use super::room::Exclusions;
 use crate::base::error::{Context, Error, Result};
 use crate::proc::boot;
 use crate::proc::procfs::Proc;
 use crate::sys::atomic::{self, AtomicFile, create_private_dir};
 use rustix::process::geteuid;
+use std::cell::Cell;
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::Mutex;
 
 const VERSION: &str = "1";
 
@@ -19,24 +22,35 @@ pub(crate) struct Store {
     pub root: PathBuf,
     pub(super) proc: Arc<Proc>,
     pub(super) boot_id: String,
-    /// The bytes that we have added since [`Self::take_added`] was last called.
-    added: AtomicU64,
+    /// The limit on its size that this run was given.
+    pub(super) given_max_size: Option<u64>,
+    pub(super) exclusions: Mutex<Exclusions>,
 }
 
 /// The store, ready to be written to. `gc` waits until it is dropped.
 pub(crate) struct StoreWriter<'a> {
     pub(super) store: &'a Store,
     _lock: File,
+    /// The bytes that the store's account has been charged for it, and those that it has really added.
+    pub(super) reserved: u64,
+    added: Cell<u64>,
+}
+
+impl Drop for StoreWriter<'_> {
+    fn drop(&mut self) {
+        self.store.settle(self.reserved, self.added.get());
+    }
 }
 
 impl Store {
     /// Creates nothing. A store that does not exist yet is an empty one.
-    pub fn open(given: Option<&Path>, proc: &Arc<Proc>) -> Result<Self> {
+    pub fn open(given: Option<&Path>, max_size: Option<u64>, proc: &Arc<Proc>) -> Result<Self> {
         let store = Self {
             root: given.map_or_else(default_root, Path::to_owned),
             proc: proc.clone(),
             boot_id: boot::id(proc),
-            added: AtomicU64::new(0),
+            given_max_size: max_size,
+            exclusions: Mutex::default(),
         };
         store.check()?;
         Ok(store)
@@ -80,25 +94,19 @@ impl Store {
         self.root.join(BOOTS).join(&self.boot_id)
     }
 
-    pub(super) fn count_added(&self, bytes: u64) {
-        self.added.fetch_add(bytes, Relaxed);
-    }
-
-    /// The bytes that we have added since the last call.
-    pub fn take_added(&self) -> u64 {
-        self.added.swap(0, Relaxed)
-    }
-
     /// The start of the message for any failure to write to it.
     pub fn failure(&self) -> String {
         format!("cannot write to the store {}", self.root.display())
     }
 
-    /// Creates whatever is missing of the store, and waits for a running `gc` to finish.
+    /// Creates whatever is missing of the store, and waits for a running `gc` to finish. This is for small writes, and
+    /// any other goes through [`Self::writer_with_room`].
     pub fn writer(&self) -> Result<StoreWriter<'_>> {
         let writer = StoreWriter {
             store: self,
             _lock: self.lock_shared().context(|| self.failure())?,
+            reserved: 0,
+            added: Cell::new(0),
         };
         if !self.boot_directory().join(BOOT_FILE).exists() {
             // Someone else may have made the directory since it was opened.
@@ -139,6 +147,10 @@ impl Store {
 }
 
 impl StoreWriter<'_> {
+    pub(super) fn count_added(&self, bytes: u64) {
+        self.added.set(self.added.get() + bytes);
+    }
+
     /// Writers that read a file, change it and write it back go one at a time, by holding this lock.
     pub(super) fn lock_boot_directory(&self) -> io::Result<File> {
         lock(&self.store.boot_directory())
@@ -169,4 +181,14 @@ fn default_root() -> PathBuf {
 fn absolute_path_in(variable: &str) -> Option<PathBuf> {
     let path = PathBuf::from(std::env::var_os(variable)?);
     path.is_absolute().then_some(path)
+}
+
+pub(super) fn open_for_update(path: &Path) -> io::Result<File> {
+    File::options()
+        .read(true)
+        .write(true)
+        .create(true)
+        .truncate(false)
+        .mode(0o600)
+        .open(path)
 }

@@ -3,6 +3,8 @@
 //! Each process has a directory. A log is copied to `NAME.NUMBER` there, where the number tells apart the logs that
 //! have had one name. Each watcher notes when the bytes arrived in a file of its own, `NAME.NUMBER.WATCHER.times`.
 
+use super::gc::Need;
+use super::handle::open_for_update;
 use super::handle::{Store, StoreWriter};
 use super::layout::{BOOTS, JIT_SUFFIX, entries, process_stem};
 use crate::base::id::ProcessId;
@@ -15,7 +17,7 @@ use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{self, Read};
-use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 const NOTES_SUFFIX: &str = ".times";
@@ -195,6 +197,22 @@ pub(super) fn superseded(directory: &Path) -> Vec<Vec<PathBuf>> {
 }
 
 impl Store {
+    /// What it takes to save the rest of a log. Another watcher may have saved some of that.
+    pub fn need_for_log(&self, process: ProcessId, log: &Growing, mark: &Bookmark) -> Need {
+        let directory = process_directory(&self.boot_directory(), process);
+        let number = mark.number.or_else(|| latest_number(&directory, &log.name));
+        let copy = copy_path(&directory, &log.name, number.unwrap_or(0));
+        let saved = fs::metadata(copy).map_or(0, |meta| meta.len());
+        let total_bytes = log.start + log.bytes().len();
+        Need {
+            path: directory,
+            process: Some(process),
+            new_bytes: total_bytes.saturating_sub(saved),
+            total_bytes,
+            objects: Vec::new(),
+        }
+    }
+
     /// The logs that were saved for a process of the boot with this ID.
     pub fn jit_logs(&self, boot: &str, process: ProcessId) -> Vec<Log> {
         let directory = process_directory(&self.root.join(BOOTS).join(boot), process);
@@ -250,7 +268,7 @@ impl StoreWriter<'_> {
             }
             let new = &chunk[saved.len()..];
             copy.write_all_at(new, offset + saved.len() as u64)?;
-            self.store.count_added(new.len() as u64);
+            self.count_added(new.len() as u64);
             has_new_bytes |= !new.is_empty();
             offset += chunk.len() as u64;
             Ok(())
@@ -271,7 +289,7 @@ impl StoreWriter<'_> {
             size: 0,
         });
         open_for_update(&file.path)?.write_all_at(&text, file.size)?;
-        self.store.count_added(text.len() as u64);
+        self.count_added(text.len() as u64);
         file.size += text.len() as u64;
         advanced.notes = mark.notes.take();
         *mark = advanced;
@@ -345,16 +363,6 @@ fn parse_notes_name(file_name: &str) -> Option<(&str, u32)> {
     parse_copy_name(copy_name)
 }
 
-fn open_for_update(path: &Path) -> io::Result<File> {
-    File::options()
-        .read(true)
-        .write(true)
-        .create(true)
-        .truncate(false)
-        .mode(0o600)
-        .open(path)
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -379,7 +387,7 @@ mod tests {
     #[test]
     fn watchers_share_a_copy_until_their_bytes_differ() {
         let directory = tempfile::tempdir().unwrap();
-        let store = Store::open(Some(directory.path()), &Proc::open(None).unwrap()).unwrap();
+        let store = Store::open(Some(directory.path()), None, &Proc::open(None).unwrap()).unwrap();
         let writer = store.writer().unwrap();
         let process = ProcessId::default();
         for text in ["one", "one", "one two", "other"] {

@@ -74,7 +74,7 @@ impl StoreWriter<'_> {
         map.copy_to(atomic_file.file())?;
         // The original is about to be replaced, so the copy must survive a power cut.
         atomic_file.file().sync_data()?;
-        self.store.count_added(map.len());
+        self.count_added(map.len());
         atomic_file.replace(&directory.join(name))
     }
 }

@@ -1,7 +1,9 @@
 //! What the store keeps of each boot's kernel: its identity, its symbols, and the modules that came and went.
 
+use super::gc::Need;
 use super::handle::{Store, StoreWriter};
 use super::layout::{BOOT_FILE, BOOTS, KALLSYMS, MODULES, entries};
+use crate::base::error::{Context, Result};
 use crate::base::id::Boot;
 use crate::base::text::lines;
 use crate::proc::boot;
@@ -26,6 +28,25 @@ impl Store {
         boots
     }
 
+    /// Keeps the running kernel's symbols for after a reboot, unless their addresses are hidden from us.
+    pub fn keep_kallsyms(&self) -> Result<()> {
+        // A store that cannot be written to is a failure even if there is nothing to write.
+        drop(self.writer()?);
+        let path = self.boot_directory().join(KALLSYMS);
+        if path.exists() || self.is_excluded(&path) {
+            return Ok(());
+        }
+        let boot = boot::current(&self.proc);
+        if boot.kernel_base().is_none() {
+            return Ok(());
+        }
+        let text = self.proc.read("kallsyms").context(|| self.failure())?;
+        match self.writer_with_room(&Need::of_file(path, text.len() as u64))? {
+            Some(writer) => writer.put_kallsyms(&text, &boot).context(|| self.failure()),
+            None => Ok(()),
+        }
+    }
+
     pub fn kallsyms(boot_directory: &Path) -> Option<Vec<u8>> {
         fs::read(boot_directory.join(KALLSYMS)).ok()
     }
@@ -40,22 +61,12 @@ impl Store {
 }
 
 impl StoreWriter<'_> {
-    /// Keeps the running kernel's symbols for after a reboot, unless their addresses are hidden from us.
-    pub fn put_kallsyms(&self) -> io::Result<()> {
+    fn put_kallsyms(&self, text: &[u8], boot: &Boot) -> io::Result<()> {
         let directory = self.store.boot_directory();
-        let path = directory.join(KALLSYMS);
-        if path.exists() {
-            return Ok(());
-        }
-        let boot = boot::current(&self.store.proc);
-        if boot.kernel_base().is_none() {
-            return Ok(());
-        }
-        let text = self.store.proc.read("kallsyms")?;
-        self.store.count_added(text.len() as u64);
-        atomic::write_synced(&path, &text)?;
+        atomic::write_synced(&directory.join(KALLSYMS), text)?;
+        self.count_added(text.len() as u64);
         // A run with fewer privileges may have written the boot's file without the kernel's address.
-        atomic::write(&directory.join(BOOT_FILE), &serde_json::to_vec(&boot)?)
+        atomic::write(&directory.join(BOOT_FILE), &serde_json::to_vec(boot)?)
     }
 
     /// Notes how the modules have changed, if they have. `before` is the caller's scan before this one.
@@ -76,7 +87,7 @@ impl StoreWriter<'_> {
         // The newline comes first, so that it ends a line that was cut short.
         let mut line = b"\n".to_vec();
         serde_json::to_writer(&mut line, &change)?;
-        self.store.count_added(line.len() as u64);
+        self.count_added(line.len() as u64);
         let mut file = File::options()
             .create(true)
             .append(true)

@@ -6,6 +6,8 @@ use std::path::{Path, PathBuf};
 
 /// It holds the format's version, and is the lock.
 pub(super) const MARKER: &str = "perfmap-gen-store";
+/// How large the store is, and how large it may be.
+pub(super) const ACCOUNT: &str = "account";
 pub(super) const OBJECTS: &str = "objects";
 pub(super) const INDEX: &str = "index";
 pub(super) const TABLES: &str = "tables";

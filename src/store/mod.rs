@@ -34,8 +34,10 @@ pub(crate) mod pack;
 pub(crate) mod perf_cache;
 mod perf_config;
 pub(crate) mod perf_map;
+mod room;
 pub(crate) mod snapshot;
 pub(crate) mod tar_walk;
 
 pub(crate) use handle::{Store, StoreWriter};
+pub(crate) use room::{DEFAULT_MAX_SIZE, EXCLUSION};
 pub(crate) use snapshot::read_snapshot;

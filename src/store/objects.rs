@@ -172,7 +172,7 @@ impl StoreWriter<'_> {
             let copy = Blob::from_file(atomic_file.file().try_clone()?)?;
             atomic_file.replace(&store.object_path(digest))?;
             make_link(store.link_of_checked(&copy), digest);
-            store.count_added(blob.len());
+            self.count_added(blob.len());
         }
         Ok(digest)
     }
@@ -180,7 +180,7 @@ impl StoreWriter<'_> {
     pub fn put_table(&self, key: Digest, table: &SymbolTable) -> io::Result<()> {
         let mut atomic_file = AtomicFile::new(&self.store.root.join(TABLES))?;
         table.encode(atomic_file.file())?;
-        self.store.count_added(atomic_file.file().metadata()?.len());
+        self.count_added(atomic_file.file().metadata()?.len());
         atomic_file.replace(&self.store.table_path(key))
     }
 

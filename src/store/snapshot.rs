@@ -1,5 +1,6 @@
 //! A process's snapshot as it is stored, and the list of each sentry's stubs. docs/formats.md describes them.
 
+use super::gc::Need;
 use super::handle::{Store, StoreWriter};
 use super::layout::{SNAPSHOT_SUFFIX, STUBS_SUFFIX, entries, parse_name, process_stem};
 use crate::base::error::invalid;
@@ -134,6 +135,32 @@ fn stub_list_path(boot_directory: &Path, sentry: ProcessId) -> PathBuf {
 }
 
 impl Store {
+    fn snapshot_path(&self, process: &Identity) -> PathBuf {
+        let name = process_stem(process.id, &process.nested_pids) + SNAPSHOT_SUFFIX;
+        self.boot_directory().join(name)
+    }
+
+    /// What it takes to save a scan of a process that has these files.
+    pub fn need_for_snapshot<'a>(
+        &self,
+        process: &Identity,
+        files: impl IntoIterator<Item = &'a Blob>,
+    ) -> Need {
+        let mut need = Need {
+            path: self.snapshot_path(process),
+            process: Some(process.id),
+            ..Need::default()
+        };
+        for file in files {
+            need.total_bytes += file.len();
+            match self.known_digest(file) {
+                Some(digest) if self.object_path(digest).exists() => need.objects.push(digest),
+                _ => need.new_bytes += file.len(),
+            }
+        }
+        need
+    }
+
     /// The snapshots in a boot's directory, under each pid that their process had.
     pub fn snapshots(boot_directory: &Path) -> FxHashMap<Pid, Vec<PathBuf>> {
         let mut by_pid = FxHashMap::<_, Vec<_>>::default();
@@ -178,8 +205,7 @@ impl StoreWriter<'_> {
         change: impl FnOnce(&mut StoredSnapshot),
     ) -> io::Result<bool> {
         let _lock = self.lock_boot_directory()?;
-        let name = process_stem(process.id, &process.nested_pids) + SNAPSHOT_SUFFIX;
-        let path = self.store.boot_directory().join(name);
+        let path = self.store.snapshot_path(process);
         let old = match read_snapshot(&path) {
             Ok(old) => Some(old),
             Err(error) => match error.kind() {
@@ -208,8 +234,7 @@ impl StoreWriter<'_> {
         let text = serde_json::to_vec(&new)?;
         let old_size = fs::metadata(&path).map_or(0, |meta| meta.len());
         atomic::write(&path, &text)?;
-        self.store
-            .count_added((text.len() as u64).saturating_sub(old_size));
+        self.count_added((text.len() as u64).saturating_sub(old_size));
         Ok(true)
     }
 }

@@ -258,6 +258,11 @@ impl Binary {
         self.file()?.shown.get().map(Arc::as_ref)
     }
 
+    /// Whichever of the two tables costs least to have. Both have the same functions.
+    pub fn any_table(&self) -> &SymbolTable {
+        self.shown_already().unwrap_or_else(|| self.table())
+    }
+
     /// The linked address of the code at `offset`.
     pub fn addr_of(&self, offset: FileOffset) -> Option<ElfAddr> {
         match self {

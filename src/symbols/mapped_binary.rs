@@ -186,6 +186,18 @@ impl MappedBinary {
         }
     }
 
+    /// Checks that the function `distance` bytes into the code has a name, and not only bounds.
+    pub fn check_name(&self, distance: u64) -> Result<(), Reason> {
+        if self
+            .function_in(self.binary.any_table(), distance)?
+            .is_named()
+        {
+            Ok(())
+        } else {
+            Err(Reason::NoSymbol)
+        }
+    }
+
     /// The addresses of the function at `addr`, if this code is mapped at `span`.
     pub fn function_around(
         &self,
@@ -194,7 +206,10 @@ impl MappedBinary {
     ) -> Option<Span<ProcessAddr>> {
         let distance = addr.since(span.start);
         let linked = self.addr(distance)?;
-        let function = self.function_at(distance).ok()?.span;
+        let function = self
+            .function_in(self.binary.any_table(), distance)
+            .ok()?
+            .span;
         // These count the function's bytes on each side of `addr`, as far as they are mapped.
         let before = linked.since(function.start).min(distance);
         let from_addr = function.end.since(linked).min(span.end.since(addr));

@@ -41,7 +41,6 @@ pub(crate) use dwarf::lines::reads_left_after_lines;
 pub(crate) use dwarf::split::{split_id, split_units};
 pub use frame::Frame;
 pub(crate) use go::dwarf::{go_dwarf, has_copied_dwarf};
-pub(crate) use go::may_be_go;
 pub(crate) use go::unwind::with_go_unwind_tables;
 pub(crate) use jit::{JitFunction, SourceLine, Unwinding};
 pub(crate) use plt::stubs_named_by_counting;

@@ -13,6 +13,7 @@ use crate::resolve::Resolver;
 use crate::symbols::mapped_binary::MappedBinary;
 use crate::symbols::{Binary, Entry, SymbolTable};
 use rustc_hash::FxHashMap;
+use rustc_hash::FxHashSet;
 use std::sync::Arc;
 
 /// The prefix of the functions that V8 generates when it is built. They are in its binary, but behave like JIT code.
@@ -47,6 +48,11 @@ impl KnownBinaries {
             layouts: FxHashMap::default(),
             setups: FxHashMap::default(),
         })
+    }
+
+    /// Lets go of each binary that is not `in_use`.
+    pub fn release(&mut self, in_use: &FxHashSet<*const Binary>) {
+        self.0.retain(|binary, _| in_use.contains(binary));
     }
 
     pub(super) fn state_at(
@@ -111,7 +117,7 @@ impl KnownBinary {
     }
 
     fn find_layout(&self, arch: Arch, function: &Entry) -> FrameLayout {
-        let table = table_of(&self.binary);
+        let table = self.binary.any_table();
         let name = table.name(function);
         if layout::starts_go_stack(name) {
             return FrameLayout::throughout(FrameState::Outermost);
@@ -153,13 +159,8 @@ impl KnownBinary {
     }
 }
 
-/// A binary's functions. `inject` may have read the demangled ones from the store, and then need not build the others.
-pub(super) fn table_of(binary: &Binary) -> &SymbolTable {
-    binary.shown_already().unwrap_or_else(|| binary.table())
-}
-
 pub(super) fn function_at(mapped: &MappedBinary, distance: u64) -> Option<&Entry> {
-    mapped.function_in(table_of(&mapped.binary), distance).ok()
+    mapped.function_in(mapped.binary.any_table(), distance).ok()
 }
 
 fn function_after<'a>(table: &'a SymbolTable, function: &Entry) -> Option<&'a Entry> {

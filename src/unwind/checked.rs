@@ -134,7 +134,7 @@ pub(crate) struct CutCounts {
 }
 
 impl CutCounts {
-    /// Adds those of a later batch of a stream.
+    /// Adds those of a later batch of a stream, or of another recording.
     pub fn add(&mut self, later: Self) {
         self.stacks += later.stacks;
         self.is_estimate |= later.is_estimate;

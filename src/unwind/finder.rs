@@ -1,7 +1,7 @@
 //! Reads a binary to answer what a walk asks about an address: its unwind rule, and whether a call ends there.
 
 use super::arch::{Arch, LONGEST_CALL};
-use super::binaries::{KnownBinaries, V8_BUILTIN, code_at, function_at, is_jit, table_of};
+use super::binaries::{KnownBinaries, V8_BUILTIN, code_at, function_at, is_jit};
 use super::cut::Cut;
 use super::layout::starts_go_stack;
 use super::rule::{Caller, Rule};
@@ -90,7 +90,7 @@ impl<'a> RuleFinder<'a> {
             return Rule::Row(row);
         }
         let symbol = function_at(mapped, distance);
-        let function = symbol.map_or("", |symbol| table_of(binary).name(symbol));
+        let function = symbol.map_or("", |symbol| binary.any_table().name(symbol));
         if starts_go_stack(function) {
             return Rule::Outermost;
         }
@@ -175,7 +175,7 @@ impl<'a> RuleFinder<'a> {
         }
         // Go gives each goroutine a first return address that no call has left.
         let function = function_at(mapped, distance);
-        if function.is_some_and(|function| starts_go_stack(table_of(binary).name(function))) {
+        if function.is_some_and(|function| starts_go_stack(binary.any_table().name(function))) {
             return Some(Caller::Native);
         }
         // The kernel makes a signal handler return to code that no call comes before.
@@ -206,7 +206,9 @@ fn is_in_v8_runtime(mapped: &MappedBinary, distance: u64) -> bool {
     let Some(symbol) = function_at(mapped, distance) else {
         return false;
     };
-    match table_of(&mapped.binary)
+    match mapped
+        .binary
+        .any_table()
         .name(symbol)
         .strip_prefix(V8_BUILTIN)
     {
@@ -234,7 +236,7 @@ fn entry_point(binary: &Binary) -> Option<ElfAddr> {
 }
 
 fn function_span(binary: &Binary, addr: ElfAddr) -> Option<Span<ElfAddr>> {
-    Some(table_of(binary).find(addr)?.span)
+    Some(binary.any_table().find(addr)?.span)
 }
 
 /// The bytes just before `end`: as many as a call can have, or as many as can be read.

@@ -45,7 +45,7 @@ pub(super) struct Gatherer<'a> {
     on_host: Memo<Name, Option<Rc<Candidate>>>,
     in_cache: Memo<BuildId, Rc<Cached>>,
     entries: Memo<BuildId, Option<Arc<Binary>>>,
-    /// They go on from one batch of a stream to the next, and outlive their processes.
+    /// They go on from one batch of a stream to the next, and outlive their processes until those are released.
     followers: RefCell<Followers>,
 }
 
@@ -63,6 +63,15 @@ impl<'a> Gatherer<'a> {
             entries: Memo::new(),
             followers: RefCell::default(),
         }
+    }
+
+    /// Closes the entries of perf's cache that no recording has open. Each recording has one of its own for JIT code.
+    pub fn forget_unused_entries(&self) {
+        self.entries.retain(|entry| {
+            entry
+                .as_ref()
+                .is_some_and(|entry| Arc::strong_count(entry) > 1)
+        });
     }
 
     /// A file that may be compared with one of ours. If the store knows its hash, that is quick.
@@ -192,8 +201,9 @@ impl Evidence for Gatherer<'_> {
     }
 
     fn stubs(&self, sentry: ProcessId) -> Vec<Pid> {
-        let boots = self.stored.boots().iter();
+        let boots = self.stored.boots();
         boots
+            .iter()
             .flat_map(|stored| Store::stubs(&stored.directory, sentry))
             .collect()
     }
@@ -311,11 +321,8 @@ impl Evidence for Gatherer<'_> {
     }
 
     fn module_changes(&self, wanted: &dyn Fn(&Boot) -> bool) -> Vec<ModuleChange> {
-        let boots = self
-            .stored
-            .boots()
-            .iter()
-            .filter(|stored| wanted(&stored.boot));
+        let boots = self.stored.boots();
+        let boots = boots.iter().filter(|stored| wanted(&stored.boot));
         let Some(latest) = boots.max_by_key(|stored| stored.boot.booted) else {
             return Vec::new();
         };
@@ -328,9 +335,13 @@ impl Evidence for Gatherer<'_> {
         changes
     }
 
-    fn forget(&mut self) {
-        self.stored.forget_listing();
-        self.on_host = Memo::new();
-        self.in_cache = Memo::new();
+    fn forget(&self) {
+        self.stored.forget();
+        self.on_host.clear();
+        self.in_cache.clear();
+    }
+
+    fn release(&self, pid: Pid) {
+        self.followers.borrow_mut().remove_ended(pid);
     }
 }

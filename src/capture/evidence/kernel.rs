@@ -2,13 +2,16 @@
 //!
 //! KASLR moves the kernel at each boot, so symbols from the wrong boot give names that look right and are not.
 
+use super::kernel_symbols::ListedModules;
 use super::kernel_symbols::{KernelPosition, KernelSymbols, marked, relative};
 use super::memo::Memo;
+use crate::base::addr::Span;
 use crate::base::addr::{ElfAddr, ProcessAddr};
 use crate::base::error::{self, Context, Error};
 use crate::base::id::BuildId;
 use crate::base::log;
 use crate::base::reason::Reason;
+use crate::base::sync::lock;
 use crate::base::text::Name;
 use crate::capture::env::Env;
 use crate::perfdata::features::KERNEL;
@@ -21,10 +24,10 @@ use crate::symbols::kallsyms::Kallsyms;
 use crate::symbols::{Binary, SymbolTable, names_at};
 use crate::sys::blob::Blob;
 use crate::sys::fs::Root;
-use rustc_hash::FxHashMap;
 use std::cell::OnceCell;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::Mutex;
 
 /// What is shown as the library of kernel code that is in no list.
 const UNLISTED: &str = "[seccomp or unlisted code]";
@@ -39,11 +42,21 @@ pub(crate) struct KernelFlags {
     pub kallsyms: Option<PathBuf>,
 }
 
+/// One build of the kernel, at one place in one machine's memory.
+#[derive(PartialEq, Eq)]
+struct LoadedKernel {
+    hostname: Option<String>,
+    os_release: Option<String>,
+    build_id: Option<BuildId>,
+    span: Span<ProcessAddr>,
+}
+
 /// The kernel of one recording. Its symbols are read when they are first needed.
 pub(crate) struct Kernel<'a> {
     env: &'a Env,
     resolver: &'a Resolver<'a>,
-    symbols: OnceCell<Result<KernelSymbols, Reason>>,
+    symbols: OnceCell<Result<Arc<KernelSymbols>, Reason>>,
+    listed_modules: OnceCell<ListedModules>,
     modules: Memo<MapId, Result<Arc<SymbolTable>, Reason>>,
 }
 
@@ -54,6 +67,7 @@ impl<'a> Kernel<'a> {
             env,
             resolver,
             symbols: OnceCell::new(),
+            listed_modules: OnceCell::new(),
             modules: Memo::new(),
         }
     }
@@ -69,7 +83,8 @@ impl<'a> Kernel<'a> {
         if let Some(path) = &flags.vmlinux {
             let image = Elf::parse(open_given(path)?)
                 .context(|| format!("cannot use {} as an uncompressed vmlinux", path.display()))?;
-            kernel.symbols = kernel.symbols_of_image(image).into();
+            kernel.symbols = kernel.symbols_of_image(image).map(Arc::new).into();
+            kernel.listed_modules = ListedModules::default().into();
         } else if let Some(path) = &flags.kallsyms {
             let text = open_given(path)?
                 .read_text()
@@ -79,7 +94,12 @@ impl<'a> Kernel<'a> {
                 return Err(Error::new(format!("{} lists no symbols", path.display()))
                     .help("give a copy of /proc/kallsyms, or a System.map"));
             }
-            kernel.symbols = kernel.symbols_of_list(&list).into();
+            let symbols = kernel.symbols_of_list(&list);
+            kernel.listed_modules = match &symbols {
+                Ok(symbols) if symbols.shift == 0 => ListedModules::of(&list).into(),
+                _ => ListedModules::default().into(),
+            };
+            kernel.symbols = symbols.map(Arc::new).into();
         }
         Ok(kernel)
     }
@@ -107,7 +127,6 @@ impl<'a> Kernel<'a> {
         Ok(KernelSymbols {
             core: binary.table().clone(),
             shift,
-            modules: FxHashMap::default(),
             aliases: all_symbols,
         })
     }
@@ -170,12 +189,6 @@ impl<'a> Kernel<'a> {
 
     /// The functions of the kernel itself, at the recorded addresses.
     pub fn core(&self) -> Option<Arc<SymbolTable>> {
-        // Only modules change during a boot, and the store's list is much quicker to read than the kernel's.
-        if self.symbols.get().is_none()
-            && let Some(list) = self.stored_kallsyms()
-        {
-            return Some(Arc::new(Kallsyms::parse(&list).table(b"")));
-        }
         match self.symbols() {
             Ok(symbols) if symbols.shift == 0 => Some(symbols.core.clone()),
             _ => None,
@@ -194,17 +207,53 @@ impl<'a> Kernel<'a> {
 
     fn symbols(&self) -> Result<&KernelSymbols, Reason> {
         let symbols = self.symbols.get_or_init(|| self.find_symbols());
-        symbols.as_ref().map_err(|&reason| reason)
+        symbols.as_deref().map_err(|&reason| reason)
     }
 
-    fn find_symbols(&self) -> Result<KernelSymbols, Reason> {
-        match self.kallsyms() {
-            Ok(list) => Ok(KernelSymbols::of_list(&Kallsyms::parse(&list), 0)),
+    fn find_symbols(&self) -> Result<Arc<KernelSymbols>, Reason> {
+        match self.listed_symbols() {
+            Ok(symbols) => Ok(symbols),
             Err(reason) => {
                 let carried = self.resolver.carried_kernel().ok_or(reason)?;
-                Ok(KernelSymbols::of_table(carried))
+                Ok(Arc::new(KernelSymbols::of_table(carried)))
             }
         }
+    }
+
+    /// The kernel's own symbols, from a list of the recording's boot. The files of a long recording all need the same.
+    fn listed_symbols(&self) -> Result<Arc<KernelSymbols>, Reason> {
+        static LATEST: Mutex<Option<(LoadedKernel, Arc<KernelSymbols>)>> = Mutex::new(None);
+        let position = self.position()?;
+        let facts = &self.resolver.session.facts;
+        let kernel = LoadedKernel {
+            hostname: facts.hostname.clone(),
+            os_release: facts.os_release.clone(),
+            build_id: self.resolver.provenance().kernel_build_id,
+            span: Span::sized(position.base, position.size),
+        };
+        if let Some((known, symbols)) = &*lock(&LATEST)
+            && *known == kernel
+        {
+            return Ok(symbols.clone());
+        }
+
+        // Only modules change during a boot, and the store's list is much quicker to read than the kernel's.
+        let list = match self.stored_kallsyms() {
+            Some(list) => list,
+            None => self.kallsyms()?,
+        };
+        let symbols = Arc::new(KernelSymbols::of_list(&Kallsyms::parse(&list), 0));
+        if kernel.build_id.is_some() || kernel.os_release.is_some() {
+            *lock(&LATEST) = Some((kernel, symbols.clone()));
+        }
+        Ok(symbols)
+    }
+
+    fn listed_modules(&self) -> &ListedModules {
+        self.listed_modules.get_or_init(|| match self.kallsyms() {
+            Ok(list) => ListedModules::of(&Kallsyms::parse(&list)),
+            Err(_) => ListedModules::default(),
+        })
     }
 
     /// Reads the symbols now, and not when the first is needed.
@@ -246,9 +295,11 @@ impl<'a> Kernel<'a> {
             (_, Some(carried)) => Ok(carried),
             (Some(Err(reason)), None) => Err(reason),
             (None, None) => {
+                // If the kernel itself has no symbols, that is the more telling reason.
+                self.symbols()?;
                 let table = self
-                    .symbols()?
-                    .module_at(&name, record.span)
+                    .listed_modules()
+                    .at(&name, record.span)
                     .ok_or(Reason::OtherBoot)?;
                 Ok(Arc::new(relative(table, record.span)))
             }

@@ -18,8 +18,6 @@ pub(super) struct KernelSymbols {
     pub core: Arc<SymbolTable>,
     /// What KASLR added to the addresses in `core`.
     pub shift: u64,
-    /// Empty unless the list is from the recording's boot, since each module moves by itself.
-    pub modules: FxHashMap<Name, SymbolTable>,
     /// It has at least the symbols that share an address with another.
     pub aliases: Vec<(ElfAddr, Vec<u8>)>,
 }
@@ -39,11 +37,7 @@ impl KernelSymbols {
         Self {
             core: Arc::new(list.table(b"")),
             shift,
-            modules: if shift == 0 {
-                module_tables(list)
-            } else {
-                FxHashMap::default()
-            },
+
             aliases,
         }
     }
@@ -53,7 +47,6 @@ impl KernelSymbols {
         Self {
             core,
             shift: 0,
-            modules: FxHashMap::default(),
             aliases: Vec::new(),
         }
     }
@@ -66,26 +59,32 @@ impl KernelSymbols {
         };
         (first.span.start.0..last.span.end.0).contains(&addr.0.wrapping_sub(self.shift))
     }
+}
+
+/// The functions of each module in a list. Each module moves by itself, so the list must be from the recording's boot.
+#[derive(Default)]
+pub(super) struct ListedModules(FxHashMap<Name, SymbolTable>);
+
+impl ListedModules {
+    pub fn of(list: &Kallsyms<'_>) -> Self {
+        let of_each_line = list.lines().iter().map(|line| line.module);
+        let mut names: Vec<_> = of_each_line.filter(|module| !module.is_empty()).collect();
+        names.sort_unstable();
+        names.dedup();
+        names.truncate(MOST_MODULES);
+        let tables = names
+            .into_iter()
+            .map(|module| (Name::new(module), list.table(module)));
+        Self(tables.collect())
+    }
 
     /// The functions of a module, if it starts in `span`. One that was loaded again since the recording is elsewhere.
-    pub fn module_at(&self, name: &Name, span: Span<ProcessAddr>) -> Option<&SymbolTable> {
-        let table = self.modules.get(name)?;
+    pub fn at(&self, name: &Name, span: Span<ProcessAddr>) -> Option<&SymbolTable> {
+        let table = self.0.get(name)?;
         let first = table.entries().first()?;
         span.contains(ProcessAddr(first.span.start.0))
             .then_some(table)
     }
-}
-
-fn module_tables(list: &Kallsyms<'_>) -> FxHashMap<Name, SymbolTable> {
-    let of_each_line = list.lines().iter().map(|line| line.module);
-    let mut names: Vec<_> = of_each_line.filter(|module| !module.is_empty()).collect();
-    names.sort_unstable();
-    names.dedup();
-    names.truncate(MOST_MODULES);
-    names
-        .into_iter()
-        .map(|module| (Name::new(module), list.table(module)))
-        .collect()
 }
 
 /// Where a recording has the kernel.

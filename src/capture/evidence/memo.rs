@@ -15,4 +15,12 @@ impl<K: Eq + Hash, V: Clone> Memo<K, V> {
     pub fn get(&self, key: K, make: impl FnOnce() -> V) -> V {
         self.0.borrow_mut().entry(key).or_insert_with(make).clone()
     }
+
+    pub fn retain(&self, keep: impl Fn(&V) -> bool) {
+        self.0.borrow_mut().retain(|_, value| keep(value));
+    }
+
+    pub fn clear(&self) {
+        self.0.borrow_mut().clear();
+    }
 }

@@ -1,7 +1,7 @@
 //! Answers the questions that come up while a recording is resolved. It does the I/O, and decides nothing.
 //!
-//! - [`Opened`] opens a recording or a pack.
-//! - [`resolver`] makes a resolver for it, which asks a [`gatherer::Gatherer`] about live processes, files, caches and
+
+//! - [`resolver`] makes a resolver for a recording, and [`Resolvers`] for each of several. It asks a [`gatherer::Gatherer`] about live processes, files, caches and
 //!   the snapshots that are [`stored`].
 //! - [`kernel::Kernel`] finds the symbols of the recorded kernel and its modules.
 
@@ -10,7 +10,7 @@ pub(crate) mod kernel;
 mod kernel_symbols;
 mod memo;
 mod needed;
-mod source;
+
 mod stored;
 
 use crate::base::error::Result;
@@ -18,9 +18,13 @@ use crate::capture::env::Env;
 use crate::capture::locate::NeededBinaries;
 use crate::perfdata::recording::timeline::LATEST;
 use crate::perfdata::recording::{Recording, Session};
+use crate::resolve::ReadMaps;
 use crate::resolve::Resolver;
+use crate::symbols::Binary;
 use gatherer::Gatherer;
-pub(crate) use source::Opened;
+use rustc_hash::FxHashMap;
+use std::rc::Rc;
+use std::sync::Arc;
 
 /// A resolver of a whole recording, with the evidence that this machine has.
 pub(crate) fn resolver<'a>(
@@ -28,23 +32,76 @@ pub(crate) fn resolver<'a>(
     recording: &Recording,
     session: Session,
 ) -> Result<Resolver<'a>> {
-    let slow = &env.locator.hints.slow;
-    let gatherer = Gatherer::new(env, session.owner);
-    if slow.is_empty() {
-        return Ok(Resolver::new(session, gatherer));
+    Resolvers::new(env).next(recording, session)
+}
+
+/// Makes a resolver for one recording after another. They share their binaries and JIT maps, which are read only once.
+pub(crate) struct Resolvers<'a> {
+    pub env: &'a Env,
+    /// With the user whose recordings it is for.
+    gatherer: Option<(Option<u32>, Rc<Gatherer<'a>>)>,
+    /// The programs and libraries that the recordings so far have had.
+    binaries: FxHashMap<*const Binary, Arc<Binary>>,
+    maps: ReadMaps,
+}
+
+impl<'a> Resolvers<'a> {
+    pub fn new(env: &'a Env) -> Self {
+        Self {
+            env,
+            gatherer: None,
+            binaries: FxHashMap::default(),
+            maps: ReadMaps::default(),
+        }
     }
-    // Those that were scanned during the recording have had their search for debug files, without the slow sources.
-    env.locator.forget_binaries();
-    slow.use_only_for(NeededBinaries::default());
-    let resolver = Resolver::new(session, gatherer);
-    slow.use_only_for(needed::binaries(recording, &resolver)?);
-    Ok(resolver)
+
+    pub fn next(&mut self, recording: &Recording, session: Session) -> Result<Resolver<'a>> {
+        let slow = &self.env.locator.hints.slow;
+        if !slow.is_empty() {
+            if self.gatherer.is_none() {
+                // Those that were scanned during the recording have had their search for debug files, without the slow sources.
+                self.env.locator.forget_binaries();
+            }
+            slow.use_only_for(NeededBinaries::default());
+        }
+        let gatherer = self.gatherer_for(session.owner);
+        let mut resolver = Resolver::new(session, gatherer);
+        resolver.resume_maps(std::mem::take(&mut self.maps));
+        if !slow.is_empty() {
+            slow.use_only_for(needed::binaries(recording, &resolver)?);
+        }
+        Ok(resolver)
+    }
+
+    /// Keeps what a resolver has read, for the next.
+    pub fn finish(&mut self, resolver: Resolver<'a>) {
+        for binary in resolver.binaries_in_use() {
+            if matches!(*binary, Binary::File(_)) {
+                self.binaries.insert(Arc::as_ptr(&binary), binary);
+            }
+        }
+        if let Some((_, gatherer)) = &self.gatherer {
+            gatherer.forget_unused_entries();
+        }
+        self.maps = resolver.into_read_maps();
+    }
+
+    fn gatherer_for(&mut self, owner: Option<u32>) -> Rc<Gatherer<'a>> {
+        if let Some((known_owner, gatherer)) = &self.gatherer
+            && *known_owner == owner
+        {
+            return gatherer.clone();
+        }
+        let gatherer = Rc::new(Gatherer::new(self.env, owner));
+        self.gatherer = Some((owner, gatherer.clone()));
+        gatherer
+    }
 }
 
 /// A resolver of a stream. Its mappings must be given their names before it is known which have samples.
 pub(crate) fn stream_resolver(env: &Env) -> Resolver<'_> {
     env.locator.hints.slow.use_for_all();
-    Resolver::new(Session::default(), Gatherer::new(env, None))
+    Resolver::new(Session::default(), Rc::new(Gatherer::new(env, None)))
 }
 
 /// Fails if a file that the user named is in none of the mappings of the sampled processes.

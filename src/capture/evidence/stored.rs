@@ -17,7 +17,9 @@ use crate::sys::blob::Blob;
 use crate::sys::clock;
 use rustc_hash::FxHashMap;
 use std::cell::OnceCell;
+use std::cell::RefCell;
 use std::path::PathBuf;
+use std::rc::Rc;
 use std::sync::Arc;
 
 /// A boot that the store has a directory for.
@@ -38,7 +40,7 @@ impl StoredBoot {
 
 pub(super) struct SnapshotReader<'a> {
     env: &'a Env,
-    boots: OnceCell<Vec<StoredBoot>>,
+    boots: RefCell<Option<Rc<[StoredBoot]>>>,
     binaries: Memo<SavedBinary, Option<Arc<Binary>>>,
 }
 
@@ -46,18 +48,26 @@ impl<'a> SnapshotReader<'a> {
     pub fn new(env: &'a Env) -> Self {
         Self {
             env,
-            boots: OnceCell::new(),
+            boots: RefCell::default(),
             binaries: Memo::new(),
         }
     }
 
-    pub fn boots(&self) -> &[StoredBoot] {
-        self.boots.get_or_init(|| list_boots(self.env))
+    pub fn boots(&self) -> Rc<[StoredBoot]> {
+        let mut boots = self.boots.borrow_mut();
+        boots
+            .get_or_insert_with(|| list_boots(self.env).into())
+            .clone()
     }
 
-    /// Makes the next question list the store again.
-    pub fn forget_listing(&mut self) {
-        self.boots = OnceCell::new();
+    /// Makes the next question list the store again, and closes the binaries that nothing else has.
+    pub fn forget(&self) {
+        self.boots.take();
+        self.binaries.retain(|binary| {
+            binary
+                .as_ref()
+                .is_some_and(|binary| Arc::strong_count(binary) > 1)
+        });
     }
 
     /// The snapshots of all that have had this pid, in the boots that are `wanted`.

@@ -7,7 +7,7 @@ use super::tail::Tail;
 use super::walks::Walks;
 use super::{guests, stdio};
 use crate::base::addr::ProcessAddr;
-use crate::base::error::{Context, Result};
+use crate::base::error::Result;
 use crate::base::scan::Scan;
 use crate::capture::env::Env;
 use crate::capture::locate::merged::{clocks_now, unwatched};
@@ -15,8 +15,10 @@ use crate::capture::scan::ProcessScan;
 use crate::proc::Process;
 use crate::resolve::snapshot::Identity;
 use crate::runtimes::{Log, LogFormat};
+use crate::store::EXCLUSION;
 use crate::sys::clock::{self, SECOND};
 use std::sync::Arc;
+use std::time::Instant;
 
 /// A sandbox may have many guests, and each log takes a descriptor.
 const MOST_LOGS: usize = 256;
@@ -40,6 +42,8 @@ pub(crate) struct Follower {
     stubs: Vec<Process>,
     /// How the clocks stood within the last second.
     clocks: Scan,
+    /// This is set when the store has had no room for the logs.
+    paused_until: Option<Instant>,
 }
 
 impl Follower {
@@ -56,6 +60,7 @@ impl Follower {
             streams: None,
             stubs: Vec::new(),
             clocks: Scan::default(),
+            paused_until: None,
         }
     }
 
@@ -113,7 +118,7 @@ impl Follower {
     pub fn is_walked(&self) -> bool {
         let has_own_log = self.tails.iter().any(|tail| tail.position.has_bytes());
         let may_have_engine = self.walks.is_some() || self.candidate.is_some();
-        may_have_engine && !(self.may_list_all && has_own_log)
+        may_have_engine && !(self.may_list_all && has_own_log) && !self.is_paused()
     }
 
     /// When the last complete walk of its code began.
@@ -160,6 +165,9 @@ impl Follower {
 
     /// Opens the logs that are there now, and ends those that have been deleted.
     fn reopen(&mut self) {
+        if self.is_paused() {
+            return;
+        }
         let found = self.places.open();
         let is_deleted =
             |tail: &mut Tail| tail.is_unlinked() && !found.iter().any(|log| tail.is_of(&log.file));
@@ -200,9 +208,9 @@ impl Follower {
         for tail in &mut self.tails {
             if tail.kind() == LogFormat::Dump
                 && let Some(streams) = self.streams
-                && let Some(bytes) = stdio::unwritten(&self.owner, streams, tail.name())
+                && let Some(buffer) = stdio::unwritten(&self.owner, streams, tail.name())
             {
-                has_changed |= tail.note_buffer(bytes, now);
+                has_changed |= tail.note_buffer(buffer, now);
             }
         }
         has_changed
@@ -277,26 +285,50 @@ impl Follower {
             return Ok(());
         }
         let store = env.store()?;
-        let writer = store.writer()?;
         let owner = self.owner.id;
-        let save =
-            |pending: &mut PendingLog| pending.save(&writer, owner).context(|| store.failure());
         while let Some(oldest) = self.ended.first_mut() {
-            save(oldest)?;
+            oldest.save(store, owner)?;
             self.ended.remove(0);
         }
         for Tail { position, .. } in &mut self.tails {
-            if position.pending.is_unsaved && save(&mut position.pending)? == Appended::Lost {
-                position.start_over();
-                position.polled_at = None;
+            if !position.pending.is_unsaved {
+                continue;
+            }
+            match position.pending.save(store, owner)? {
+                Appended::Done => {}
+                Appended::Lost => {
+                    position.start_over();
+                    position.polled_at = None;
+                }
+                Appended::NoRoom => {
+                    self.pause();
+                    return Ok(());
+                }
             }
         }
         if let Some(walks) = &mut self.walks
             && walks.pending.is_unsaved
-            && save(&mut walks.pending)? == Appended::Lost
         {
-            walks.start_over();
+            match walks.pending.save(store, owner)? {
+                Appended::Done => {}
+                Appended::Lost => _ = walks.start_over(),
+                Appended::NoRoom => self.pause(),
+            }
         }
         Ok(())
+    }
+
+    /// Drops what cannot be saved, and reads no more until the store will consider it again.
+    fn pause(&mut self) {
+        self.tails.clear();
+        if let Some(walks) = &mut self.walks {
+            walks.start_over();
+        }
+        self.paused_until = Some(Instant::now() + EXCLUSION);
+    }
+
+    fn is_paused(&self) -> bool {
+        self.paused_until
+            .is_some_and(|until| Instant::now() < until)
     }
 }

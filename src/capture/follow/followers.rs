@@ -3,6 +3,7 @@
 use super::engine::Candidate;
 use super::follower::Follower;
 use crate::base::error::Result;
+use crate::base::id::Pid;
 use crate::base::id::ProcessId;
 use crate::capture::env::Env;
 use crate::capture::scan::ProcessScan;
@@ -89,6 +90,12 @@ impl Followers {
 
     pub fn remove(&mut self, owner: ProcessId) {
         self.by_owner.remove(&owner);
+    }
+
+    /// Stops following the processes that had this pid and have ended.
+    pub fn remove_ended(&mut self, pid: Pid) {
+        self.by_owner
+            .retain(|id, follower| id.pid != pid || follower.owner.is_alive());
     }
 
     pub fn save(&mut self, env: &Env) -> Result<()> {

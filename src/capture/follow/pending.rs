@@ -1,11 +1,12 @@
 //! What has been read of a log, on its way into the store.
 
+use crate::base::error::{Context, Result};
 use crate::base::id::ProcessId;
 use crate::base::scan::Scan;
 use crate::runtimes::{Arrival, Growing, LogFacts};
-use crate::store::StoreWriter;
+use crate::store::Store;
 use crate::store::jit::Bookmark;
-use std::io::{self, ErrorKind};
+use std::io::ErrorKind;
 
 /// A log, and how far it is saved.
 pub(super) struct PendingLog {
@@ -19,6 +20,8 @@ pub(super) enum Appended {
     Done,
     /// The start of the store's copy or the rest of the file is gone, so this log cannot go on.
     Lost,
+    /// The store cannot make room for it.
+    NoRoom,
 }
 
 impl PendingLog {
@@ -50,7 +53,11 @@ impl PendingLog {
     }
 
     /// Appends what is new to the store's copy. After an error it is still there for the next try.
-    pub fn save(&mut self, writer: &StoreWriter<'_>, owner: ProcessId) -> io::Result<Appended> {
+    pub fn save(&mut self, store: &Store, owner: ProcessId) -> Result<Appended> {
+        let need = store.need_for_log(owner, &self.log, &self.bookmark);
+        let Some(writer) = store.writer_with_room(&need)? else {
+            return Ok(Appended::NoRoom);
+        };
         match writer.append(owner, &mut self.log, &mut self.bookmark) {
             Ok(()) => {
                 self.is_unsaved = false;
@@ -61,7 +68,7 @@ impl PendingLog {
             }
             Err(error) => {
                 self.is_unsaved = true;
-                Err(error)
+                Err(error).context(|| store.failure())
             }
         }
     }

@@ -55,8 +55,15 @@ pub(super) fn streams_of(scan: &ProcessScan) -> Option<ProcessAddr> {
     Some(ProcessAddr(addr))
 }
 
+/// What a stream had in its buffer.
+pub(super) struct Buffer {
+    pub bytes: Vec<u8>,
+    /// The position of its descriptor afterwards. The kernel moves that only when a write is complete.
+    pub position: u64,
+}
+
 /// The buffer of the stream that writes to a file called `name`.
-pub(super) fn unwritten(process: &Process, streams: ProcessAddr, name: &str) -> Option<Vec<u8>> {
+pub(super) fn unwritten(process: &Process, streams: ProcessAddr, name: &str) -> Option<Buffer> {
     let head = process.memory(Span::sized(streams, 8)).ok()?;
     let mut addr = ProcessAddr(Fields(&head).u64()?);
     for _ in 0..MOST_STREAMS {
@@ -65,7 +72,8 @@ pub(super) fn unwritten(process: &Process, streams: ProcessAddr, name: &str) -> 
             let bytes = process.memory(stream.unwritten).ok()?;
             // The process keeps running, so the bytes count only if the stream is the same afterwards.
             let is_unchanged = Stream::read(process, addr)?.unwritten == stream.unwritten;
-            return is_unchanged.then_some(bytes);
+            let position = process.position_of(stream.descriptor)?;
+            return is_unchanged.then_some(Buffer { bytes, position });
         }
         addr = stream.next;
     }

@@ -2,6 +2,7 @@
 
 use super::pending::PendingLog;
 use super::position::{LogChange, ReadPosition, Version};
+use super::stdio::Buffer;
 use crate::base::id::Stamp;
 use crate::base::scan::Scan;
 use crate::base::{limits, log};
@@ -174,13 +175,15 @@ impl Tail {
             .advance(piece, Version { stamp, ends }, arrival);
     }
 
-    /// Takes `bytes` for what was in the writer's buffer at the time `read_at`, unless the file has changed since
-    /// the last poll. Says whether they are new.
-    pub fn note_buffer(&mut self, bytes: Vec<u8>, read_at: i64) -> bool {
+    /// Takes in what was in the writer's buffer at the time `read_at`, unless the file has changed since the last poll.
+    /// Says whether that is new.
+    pub fn note_buffer(&mut self, Buffer { bytes, position }: Buffer, read_at: i64) -> bool {
         let Some(file) = self.current() else {
             return false;
         };
-        if file.len() != self.position.taken {
+        // In the middle of a write, the file has the start of the buffer already.
+        let is_being_written = position < file.len();
+        if is_being_written || file.len() != self.position.taken {
             return false;
         }
         self.position.buffer_read_at = Some(read_at);

@@ -28,9 +28,21 @@ pub(crate) struct Recognized {
     pub bias: u64,
 }
 
+pub(crate) enum Unrecognized {
+    Missing(Miss),
+    /// Only a wide search could tell, and there was no time for one.
+    PutOff,
+}
+
+impl From<Miss> for Unrecognized {
+    fn from(miss: Miss) -> Self {
+        Self::Missing(miss)
+    }
+}
+
 impl Locator {
     /// The binary that the page belongs to.
-    pub fn recognize(&self, page: &UnbackedPage<'_>) -> Result<Recognized, Miss> {
+    pub fn recognize(&self, page: &UnbackedPage<'_>) -> Result<Recognized, Unrecognized> {
         let around = page.around;
         let bytes = read_page(page)?;
         let mut recognizer = Recognizer {
@@ -53,7 +65,11 @@ impl Locator {
             return Ok(found);
         }
         let key = search_key(&bytes, around);
-        if !self.probes.has_failed_lately(key) {
+        let has_wide_places = around.sandbox.is_some() || !self.hints.directories.is_empty();
+        if has_wide_places && !self.probes.has_failed_lately(key) {
+            if !page.may_search_widely {
+                return Err(Unrecognized::PutOff);
+            }
             if let Some(found) =
                 recognizer.pick_embedded(scattered::offers(around).iter().cloned())?
             {
@@ -64,7 +80,7 @@ impl Locator {
             }
             self.probes.note_failure(key);
         }
-        Err(recognizer.into_miss())
+        Err(recognizer.into_miss().into())
     }
 
     /// Each binary in the user's directories and in a sandbox's roots, for as long as a search may take.

@@ -42,9 +42,9 @@ pub(crate) struct Locator {
 }
 
 impl Locator {
-    pub fn new(hints: Hints, cache: PerfCache) -> Self {
+    pub fn new(hints: Arc<Hints>, cache: PerfCache) -> Self {
         Self {
-            hints: Arc::new(hints),
+            hints,
             cache,
             binaries: Mutex::default(),
             stalled: Mutex::default(),

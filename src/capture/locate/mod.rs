@@ -48,7 +48,7 @@ mod surroundings;
 mod unbacked;
 mod verify;
 
-pub(crate) use content::Recognized;
+pub(crate) use content::{Recognized, Unrecognized};
 pub(crate) use locator::Locator;
 pub(crate) use named::{Flags, Hints, SiblingPath};
 pub(crate) use places::Query;

@@ -16,6 +16,8 @@ pub(crate) struct UnbackedPage<'a> {
     pub mapping: &'a Mapping,
     /// All the process's unbacked code, in address order.
     pub unbacked: &'a [Mapping],
+    /// Whether there is time to search whole directories and a sentry's memory.
+    pub may_search_widely: bool,
 }
 
 /// What the process's memory says about a binary at one load bias.

@@ -1,7 +1,7 @@
 //! Scans several processes.
 
 use super::process_scan::ProcessScan;
-use super::unbacked::LargeCopies;
+use super::unbacked::SlowWork;
 use crate::base::error::{Error, ErrorKind, Result};
 use crate::base::id::ProcessId;
 use crate::base::log;
@@ -20,14 +20,14 @@ use std::collections::hash_map::Entry;
 pub(crate) struct Scanner {
     /// The scans of gVisor stubs so far, any of which may turn out to be a leader.
     stubs: FxHashMap<ProcessId, ProcessScan>,
-    large_copies: LargeCopies,
+    slow_work: SlowWork,
 }
 
 impl Scanner {
     /// A scanner that never takes long, and whose scans may be [partial](ProcessScan::is_partial).
     pub fn quick() -> Self {
         Self {
-            large_copies: LargeCopies::Skip,
+            slow_work: SlowWork::Skip,
             ..Self::default()
         }
     }
@@ -38,7 +38,7 @@ impl Scanner {
         let memory_owner = leader.as_ref().unwrap_or(process);
         let mut scans = Vec::new();
         if let Entry::Vacant(entry) = self.stubs.entry(memory_owner.id) {
-            let scan = ProcessScan::with(env, memory_owner, self.large_copies)?;
+            let scan = ProcessScan::with(env, memory_owner, self.slow_work)?;
             if scan.identity.sentry.is_some() {
                 entry.insert(scan.clone());
             }

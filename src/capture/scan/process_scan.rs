@@ -30,7 +30,7 @@ pub(crate) struct ProcessScan {
     pub jit: Option<Arc<Binary>>,
     /// Whether it exited during the scan, so that some regions may be missing.
     pub exited: bool,
-    /// Whether it skipped a large piece of anonymous memory, which may be a copy of a binary's text.
+    /// Whether it skipped some code that takes long to recognize.
     pub is_partial: bool,
 }
 

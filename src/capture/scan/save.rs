@@ -11,6 +11,7 @@ use crate::store::StoreWriter;
 use crate::store::snapshot::SavedBinary;
 use crate::symbols::Binary;
 use crate::symbols::elf::Elf;
+use crate::symbols::mapped_binary::MappedBinary;
 use crate::symbols::mapped_binary::distinct;
 use crate::sys::blob::FileChange;
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -82,12 +83,9 @@ struct Copies {
     doubtful: FxHashSet<*const Binary>,
 }
 
-fn copy_binaries(writer: &StoreWriter<'_>, regions: &[Region]) -> io::Result<Copies> {
+fn copy_binaries(writer: &StoreWriter<'_>, binaries: &[&MappedBinary]) -> io::Result<Copies> {
     let mut copies = Copies::default();
-    let found = regions
-        .iter()
-        .filter_map(|region| region.outcome.as_ref().ok());
-    for code in distinct(found) {
+    for code in binaries {
         let Some(elf) = code.elf() else {
             continue;
         };
@@ -135,7 +133,10 @@ fn as_saved<I: Copy>(
 /// Notes that the process mapped no file in this time.
 pub(crate) fn save_quiet(env: &Env, process: &Identity, time: Range<i64>) -> Result<bool> {
     let store = env.store()?;
-    let changed = store.writer()?.update(process, |stored| {
+    let Some(writer) = store.writer_with_room(&store.need_for_snapshot(process, []))? else {
+        return Ok(false);
+    };
+    let changed = writer.update(process, |stored| {
         stored.snapshot.was_quiet(time.start, time.end)
     });
     changed.context(|| store.failure())
@@ -146,11 +147,16 @@ pub(crate) fn save_quiet(env: &Env, process: &Identity, time: Range<i64>) -> Res
 /// A scan that shows nothing new is dropped unless `time_matters`, as it does after the kernel has reported a mapping.
 pub(crate) fn save(env: &Env, seen: &ProcessScan, time_matters: bool) -> Result<bool> {
     let store = env.store()?;
-    let writer = store.writer()?;
     // A systrap worker's regions are in its leader's snapshot.
     let is_worker = seen.identity.leader.is_some();
     let regions = if is_worker { &[] } else { &seen.regions[..] };
-    let copies = copy_binaries(&writer, regions).context(|| store.failure())?;
+    let binaries = distinct(regions.iter().flat_map(|region| &region.outcome));
+    let files = binaries.iter().flat_map(|code| code.binary.blobs());
+    let Some(writer) = store.writer_with_room(&store.need_for_snapshot(&seen.identity, files))?
+    else {
+        return Ok(false);
+    };
+    let copies = copy_binaries(&writer, &binaries).context(|| store.failure())?;
     let changed = writer.update(&seen.identity, |stored| {
         // A partial scan is worth having only as the first of its program, which ties the process to a recording.
         let last = stored.snapshot.scans.last();

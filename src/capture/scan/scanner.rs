@@ -3,7 +3,7 @@
 use super::files::FileFinder;
 use super::markers;
 use super::process_scan::ProcessScan;
-use super::unbacked::{self, LargeCopies, Matched};
+use super::unbacked::{self, Matched, SlowWork};
 use crate::base::addr::{ProcessAddr, Span, containing};
 use crate::base::error::Result;
 use crate::base::id::Container;
@@ -28,18 +28,18 @@ const MOST_OPENED_FOR_CONTAINER: usize = 8;
 
 impl ProcessScan {
     pub fn of(env: &Env, process: &Process) -> Result<Self> {
-        Self::with(env, process, LargeCopies::Compare)
+        Self::with(env, process, SlowWork::Do)
     }
 
-    pub(super) fn with(env: &Env, process: &Process, large_copies: LargeCopies) -> Result<Self> {
+    pub(super) fn with(env: &Env, process: &Process, slow_work: SlowWork) -> Result<Self> {
         let before = process.mappings()?;
-        let mut scan = scan_mappings(env, process, &before, large_copies);
+        let mut scan = scan_mappings(env, process, &before, slow_work);
         // An exec during the scan takes the old program's memory away. The vDSO then moves, and we scan again.
         if scan.regions.iter().any(has_failed)
             && let Ok(after) = process.mappings()
             && vdso_span(&after) != vdso_span(&before)
         {
-            return Ok(scan_mappings(env, process, &after, large_copies));
+            return Ok(scan_mappings(env, process, &after, slow_work));
         }
         forget_swapped_files(&mut scan);
         Ok(scan)
@@ -91,7 +91,7 @@ fn scan_mappings(
     env: &Env,
     process: &Process,
     mappings: &[Mapping],
-    large_copies: LargeCopies,
+    slow_work: SlowWork,
 ) -> ProcessScan {
     let time = clock::now();
     let wall = clock::wall();
@@ -106,7 +106,7 @@ fn scan_mappings(
     let Matched {
         regions: mut matched,
         is_partial,
-    } = unbacked::match_content(&mut finder, &regions, unbacked, large_copies);
+    } = unbacked::match_content(&mut finder, &regions, unbacked, slow_work);
     let has_matched_content = matched.iter().any(|region| region.outcome.is_ok());
     let is_alive = if has_matched_content {
         // What was read from memory counts only if the mapping was the same before and after.

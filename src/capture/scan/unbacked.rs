@@ -8,6 +8,7 @@ use crate::base::addr::{Address, FileOffset, PAGE, ProcessAddr, Span, SpanMap, o
 use crate::base::mapping::{Backing, Mapping};
 use crate::base::proof::Proof;
 use crate::base::reason::{Miss, Reason};
+use crate::capture::locate::Unrecognized;
 use crate::capture::locate::{Recognized, UnbackedPage};
 use crate::resolve::snapshot::Region;
 use crate::runtimes::v8;
@@ -26,11 +27,12 @@ const LEAST_BUILTINS: u64 = 512 << 10;
 /// Comparing this many bytes takes longer than all the rest of a scan.
 const LARGE_COPY: u64 = 4 << 20;
 
-/// What a scan does with a large piece of anonymous memory that may be a copy of a binary's text.
+/// What a scan does with the code that takes long to recognize. That is a large piece of anonymous memory which may be
+/// a copy of a binary's text, and a page for which whole directories or a sentry's memory must be searched.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub(super) enum LargeCopies {
+pub(super) enum SlowWork {
     #[default]
-    Compare,
+    Do,
     /// It is left without a binary, and the scan is [partial](super::ProcessScan::is_partial).
     Skip,
 }
@@ -38,7 +40,7 @@ pub(super) enum LargeCopies {
 #[derive(Default)]
 pub(super) struct Matched {
     pub regions: Vec<Region>,
-    /// Whether a large copy was skipped.
+    /// Whether slow work was skipped.
     pub is_partial: bool,
 }
 
@@ -47,7 +49,7 @@ pub(super) fn match_content(
     finder: &mut FileFinder<'_>,
     known: &[Region],
     unbacked: Vec<(Mapping, Miss)>,
-    large_copies: LargeCopies,
+    slow_work: SlowWork,
 ) -> Matched {
     if unbacked.is_empty() {
         return Matched::default();
@@ -60,7 +62,7 @@ pub(super) fn match_content(
         binaries: Vec::new(),
         tried: FxHashSet::default(),
         failed_searches: 0,
-        large_copies,
+        slow_work,
         is_partial: false,
     };
     matcher.try_known(known);
@@ -89,7 +91,7 @@ struct Matcher<'a, 'scan> {
     /// Each binary that has been compared, with its load bias.
     tried: FxHashSet<(*const Binary, u64)>,
     failed_searches: usize,
-    large_copies: LargeCopies,
+    slow_work: SlowWork,
     is_partial: bool,
 }
 
@@ -188,19 +190,28 @@ impl Matcher<'_, '_> {
             if span.is_empty() || self.failed_searches >= MOST_FAILED_SEARCHES {
                 return;
             }
-            if let Err(failure) = self.search(&mapping.part(span)) {
-                self.failed_searches += 1;
-                let says_more =
-                    mapping.backing() == Backing::Pool || failure.reason == Reason::Ambiguous;
-                if skip == 0 && says_more {
-                    *miss = failure;
+            match self.search(&mapping.part(span)) {
+                Ok(()) => {}
+                Err(Unrecognized::PutOff) => {
+                    self.is_partial = true;
+                    // Until the whole scan has been made, no binary is known to be missing.
+                    *miss = Reason::Anonymous.into();
+                    return;
+                }
+                Err(Unrecognized::Missing(failure)) => {
+                    self.failed_searches += 1;
+                    let says_more =
+                        mapping.backing() == Backing::Pool || failure.reason == Reason::Ambiguous;
+                    if skip == 0 && says_more {
+                        *miss = failure;
+                    }
                 }
             }
         }
     }
 
     /// Looks for the binary of the page that starts `mapping`.
-    fn search(&mut self, mapping: &Mapping) -> Result<(), Miss> {
+    fn search(&mut self, mapping: &Mapping) -> Result<(), Unrecognized> {
         // gVisor keeps its guests' vDSO in the pool.
         if let Ok(vdso) = self.finder.vdso(mapping)
             && mapping.backing() == Backing::Pool
@@ -216,6 +227,7 @@ impl Matcher<'_, '_> {
             mappings: self.finder.mappings,
             mapping,
             unbacked: self.unbacked,
+            may_search_widely: self.slow_work == SlowWork::Do,
         })?;
         let binary = locator.binary(offer.elf.clone(), &offer.name, around);
         let mapped = MappedBinary::new(
@@ -255,7 +267,7 @@ impl Matcher<'_, '_> {
     /// Whether the part of `mapping` within `pages` is left for a later scan.
     fn skips(&mut self, mapping: &Mapping, pages: Span<ProcessAddr>) -> bool {
         let size = mapping.span.intersect(pages).map_or(0, |part| part.len());
-        let skips = self.large_copies == LargeCopies::Skip
+        let skips = self.slow_work == SlowWork::Skip
             && mapping.backing() == Backing::Anonymous
             && size >= LARGE_COPY;
         self.is_partial |= skips;

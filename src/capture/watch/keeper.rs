@@ -1,13 +1,13 @@
 //! The slow half of watching: saving scans, writing maps, pruning the store and writing the metrics.
 
 use super::Counters;
+use super::map_pace::{self, MapPace};
 use super::pruning::Pruning;
 use crate::base::error::{Context, Result};
 use crate::base::id::ProcessId;
 use crate::base::log;
 use crate::base::reason::Reason;
 use crate::capture::env::Env;
-use crate::capture::follow::with_lasting_jit;
 use crate::capture::map::{MapContent, MapState};
 use crate::capture::scan::{self, ProcessScan};
 use crate::proc::modules::ModuleScan;
@@ -96,6 +96,7 @@ pub(super) struct Keeper<'a> {
     upkeep: Upkeep,
     counters: &'a Counters,
     pruning: Option<Pruning>,
+    map_pace: MapPace,
     /// What could not be written yet, in order for each process.
     unsaved: IndexMap<ProcessId, VecDeque<Save>>,
     /// The same for the modules, of which only the latest listing waits.
@@ -110,6 +111,7 @@ impl<'a> Keeper<'a> {
         Self {
             env,
             pruning: upkeep.pruning.map(Pruning::new),
+            map_pace: MapPace::default(),
             upkeep,
             counters,
             unsaved: IndexMap::new(),
@@ -129,11 +131,13 @@ impl<'a> Keeper<'a> {
                 KeeperJob::Tick => self.tick(),
             }
         }
+        self.write_postponed_maps(Instant::now() + map_pace::LONGEST_REST);
         self.next_retry = Instant::now();
         self.tick();
     }
 
     fn tick(&mut self) {
+        self.write_postponed_maps(Instant::now());
         let pruned = self.prune();
         if self.next_retry <= Instant::now() {
             self.next_retry = paced(RETRY_SHARE, BETWEEN_RETRIES, || self.retry());
@@ -190,10 +194,10 @@ impl<'a> Keeper<'a> {
     }
 
     /// Says whether it succeeded.
-    fn save(&self, save: &Save) -> bool {
+    fn save(&mut self, save: &Save) -> bool {
         let result = match save {
             Save::Scan(scan, options) => self.save_scan(scan, *options),
-            Save::Quiet(process, _) if !self.has_room_for(process.id) => Ok(()),
+
             Save::Quiet(process, time) => {
                 scan::save_quiet(self.env, process, time.clone()).map(drop)
             }
@@ -201,30 +205,18 @@ impl<'a> Keeper<'a> {
         self.counters.report(result)
     }
 
-    fn has_room_for(&self, process: ProcessId) -> bool {
-        let pruning = self.pruning.as_ref();
-        pruning.is_none_or(|pruning| pruning.has_room_for(process))
-    }
-
     /// Adds a scan to its snapshot, and writes the map file even if that fails.
-    fn save_scan(&self, scan: &ProcessScan, options: SaveOptions) -> Result<()> {
+    fn save_scan(&mut self, scan: &ProcessScan, options: SaveOptions) -> Result<()> {
         let Identity { id, comm, .. } = &scan.identity;
-        let has_changed = if self.has_room_for(*id) {
-            scan::save(self.env, scan, options.keep_if_unchanged)
-        } else {
-            Ok(false)
-        };
+        let has_changed = scan::save(self.env, scan, options.keep_if_unchanged);
         if let Ok(true) = has_changed {
             Counters::add(&self.counters.snapshots, 1);
             log::debug(format!("saved pid {} ({comm})", id.pid));
         }
         if !scan.exited {
             self.count_missing_binaries(scan);
-            if let Some(access) = self.upkeep.maps
-                && options.write_map
-                && scan.runs_code()
-            {
-                self.write_map(scan, access)?;
+            if options.write_map && scan.runs_code() && !self.map_pace.postpones(scan) {
+                self.write_map(scan)?;
             }
         }
         has_changed.map(drop)
@@ -251,8 +243,21 @@ impl<'a> Keeper<'a> {
         }
     }
 
-    fn write_map(&self, scan: &ProcessScan, access: Access) -> Result<()> {
-        let scan = with_lasting_jit(self.env, scan.clone());
+    fn write_postponed_maps(&mut self, due_by: Instant) {
+        for scan in self.map_pace.take_due(due_by) {
+            let written = self.write_map(&scan);
+            self.counters.report(written);
+        }
+    }
+
+    fn write_map(&mut self, scan: &ProcessScan) -> Result<()> {
+        let Some(access) = self.upkeep.maps else {
+            return Ok(());
+        };
+        if perf_map::is_foreign(&scan.process) {
+            return Ok(());
+        }
+        let scan = self.map_pace.with_jit(self.env, scan);
         let pid = scan.identity.id.pid;
         // A map that is there already must not go on naming a program that the process has left.
         let is_wanted = self.upkeep.all_maps

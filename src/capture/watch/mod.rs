@@ -14,6 +14,7 @@ mod counters;
 mod dead_maps;
 mod jits;
 mod keeper;
+mod map_pace;
 mod pruning;
 mod tracker;
 

@@ -1,20 +1,16 @@
-//! When to prune the store.
+//! When `watch` prunes the store. Each writer makes room for itself, so this is for age and for a limit that was lowered.
 //!
 //! A pass reads every snapshot, so it is done in batches. It frees a tenth of the allowed size at once, or waits
 //! until the oldest snapshot is a tenth too old. [`Pruning::step`] does the I/O, and the other methods decide.
 
+use crate::base::error::Context;
 use crate::base::error::Result;
-use crate::base::id::ProcessId;
-use crate::base::log;
 use crate::store::Store;
 use crate::store::gc::{self, Policy};
 use crate::sys::deadline::paced;
-use rustc_hash::FxHashMap;
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
-/// How long a process that did not fit stays out. Saving it again at once would only start the next pass.
-const EXCLUSION: Duration = Duration::from_secs(300);
 const BETWEEN_MAP_PRUNINGS: Duration = Duration::from_secs(600);
 const BETWEEN_MEASUREMENTS: Range<Duration> = Duration::from_secs(60)..Duration::from_secs(3600);
 const BETWEEN_PASSES: Range<Duration> = Duration::ZERO..Duration::from_secs(600);
@@ -26,19 +22,17 @@ const PASS_SHARE: u32 = 20;
 
 pub(super) struct Pruning {
     policy: Policy,
-    /// The store's size as last measured, with all that we have added since.
+    /// The store's size, by the account that its writers keep.
     pub size: u64,
     /// The age of the oldest snapshot as last measured, or zero after a pass.
     oldest: Duration,
-    /// Only a measurement shows what other writers have added.
+    /// A measurement finds the oldest snapshot, and corrects the account.
     next_measurement: Instant,
     next_map_pruning: Instant,
     /// No pass starts before this.
     next_pass: Instant,
     /// No pass for age alone starts before this, since some snapshots are old and must stay.
     next_pass_for_age: Instant,
-    /// The running processes that a pass had to remove, and when it did.
-    crowded_out: FxHashMap<ProcessId, Instant>,
 }
 
 impl Pruning {
@@ -52,20 +46,25 @@ impl Pruning {
             next_map_pruning: now,
             next_pass: now,
             next_pass_for_age: now,
-            crowded_out: FxHashMap::default(),
         }
     }
 
     /// Measures and prunes the store, as far as either is due.
     pub fn step(&mut self, store: &Store) -> Result<()> {
         let now = Instant::now();
-        self.size += store.take_added();
-        self.end_exclusions(now);
+        if !store.exists() {
+            return Ok(());
+        }
         if self.next_measurement <= now {
             self.next_measurement = paced(MEASUREMENT_SHARE, BETWEEN_MEASUREMENTS, || {
-                (self.size, self.oldest) = gc::measure(store);
+                let (size, oldest) = gc::measure(store);
+                store.note_size(size);
+                self.oldest = oldest;
             });
         }
+        self.size = store
+            .share_max_size(self.policy.max_size)
+            .context(|| store.failure())?;
         if self.next_map_pruning <= now {
             gc::prune_maps(store, self.policy);
             self.next_map_pruning = now + BETWEEN_MAP_PRUNINGS;
@@ -84,22 +83,8 @@ impl Pruning {
     fn run_pass(&mut self, store: &Store, policy: Policy) -> Result<()> {
         let pruned = gc::prune(store, None, policy)?;
         self.size = pruned.store_bytes;
-        for process in pruned.crowded_out {
-            log::warn(format!(
-                "the store has no room for pid {}, which is running; raise --max-size",
-                process.pid
-            ));
-            self.crowded_out.insert(process, Instant::now());
-        }
+        store.exclude(pruned.crowded_out);
         Ok(())
-    }
-
-    pub fn has_room_for(&self, process: ProcessId) -> bool {
-        !self.crowded_out.contains_key(&process)
-    }
-
-    fn end_exclusions(&mut self, now: Instant) {
-        self.crowded_out.retain(|_, since| now < *since + EXCLUSION);
     }
 
     /// The limits to prune to, if a pass is due.
@@ -112,7 +97,7 @@ impl Pruning {
         }
         if self.size > max_size {
             return Some(Policy {
-                max_size: max_size / 10 * 9,
+                max_size: gc::size_after_pruning(max_size),
                 ..self.policy
             });
         }
@@ -205,18 +190,5 @@ mod tests {
         assert_eq!(target(&mut pruning, 0, u64::MAX, start), None);
         pruning.note_pass(start, start);
         assert_eq!(pruning.next_pass_for_age, start + LONGEST_WAIT_FOR_AGE);
-    }
-
-    #[test]
-    fn a_process_that_was_crowded_out_stays_out_for_a_while() {
-        let mut pruning = pruning();
-        let start = Instant::now();
-        let process = ProcessId { pid: 7, start: 1 };
-        pruning.crowded_out.insert(process, start);
-        pruning.end_exclusions(start + EXCLUSION - seconds(1));
-        assert!(!pruning.has_room_for(process));
-        assert!(pruning.has_room_for(ProcessId { pid: 7, start: 2 }));
-        pruning.end_exclusions(start + EXCLUSION);
-        assert!(pruning.has_room_for(process));
     }
 }

@@ -129,6 +129,9 @@ pub(super) struct CommonArgs {
     /// The directory for snapshots, which are the saved mappings and binaries of processes [default: $XDG_STATE_HOME/perfmap-gen]
     #[arg(long, global = true, value_name = "DIR")]
     pub store: Option<PathBuf>,
+    /// Remove the oldest snapshots to keep the store within this size [default: 10G for `watch` and `gc`, and otherwise that of the last `watch`]
+    #[arg(long, global = true, value_name = "SIZE", value_parser = values::size)]
+    pub max_size: Option<u64>,
     /// perf's build-ID cache [default: the one that perf uses, usually ~/.debug]
     #[arg(long, global = true, value_name = "DIR")]
     pub buildid_dir: Option<PathBuf>,
@@ -158,9 +161,21 @@ pub(super) struct CommonArgs {
 
 #[derive(Args)]
 pub(super) struct InputArgs {
-    /// The recording: a perf.data file, a directory from `perf record --threads`, or - for standard input
-    #[arg(short, long, value_name = "FILE", default_value = "perf.data")]
-    pub input: PathBuf,
+    /// The recordings: perf.data files, directories of them or from `perf record --threads`, or - for standard input
+    #[arg(short, long, value_name = "FILE", default_value = "perf.data", num_args = 1..)]
+    pub input: Vec<PathBuf>,
+    #[command(flatten)]
+    pub span: SpanArgs,
+}
+
+#[derive(Args)]
+pub(super) struct SpanArgs {
+    /// Leave out what was recorded before this local time, such as 02:00, '2026-12-29 02:00' or -10m; `report` leaves out samples, and other commands whole files
+    #[arg(long, value_name = "TIME", value_parser = values::time, allow_hyphen_values = true)]
+    pub since: Option<i64>,
+    /// Leave out what was recorded from this local time on
+    #[arg(long, value_name = "TIME", value_parser = values::time, allow_hyphen_values = true)]
+    pub until: Option<i64>,
 }
 
 #[derive(Args)]
@@ -185,9 +200,6 @@ pub(super) struct RetentionArgs {
     /// Remove the snapshot of a process that has not been seen for this long
     #[arg(long, value_name = "TIME", default_value = "7d", value_parser = values::duration)]
     pub max_age: Duration,
-    /// Remove the oldest snapshots to keep the --store directory within this size
-    #[arg(long, value_name = "SIZE", default_value = "10G", value_parser = values::size)]
-    pub max_size: u64,
 }
 
 #[derive(Subcommand)]
@@ -203,9 +215,11 @@ pub(super) enum Command {
     Explain {
         #[command(flatten)]
         select: SelectorArgs,
-        /// Explain this recording, or this file from `pack`, instead of running processes
-        #[arg(short, long, value_name = "FILE", conflicts_with_all = ["pid", "cgroup", "container", "pod", "name", "all"])]
-        input: Option<PathBuf>,
+        /// Explain these recordings, files from `pack` or directories of either, instead of running processes
+        #[arg(short, long, value_name = "FILE", conflicts_with_all = ["pid", "cgroup", "container", "pod", "name", "all"], num_args = 1..)]
+        input: Vec<PathBuf>,
+        #[command(flatten)]
+        span: SpanArgs,
     },
     /// Rewrite a recording so that stock perf finds the names
     ///
@@ -223,7 +237,7 @@ pub(super) enum Command {
         /// Write the result here; - is standard output
         #[arg(short, long, value_name = "FILE", group = "result")]
         output: Option<PathBuf>,
-        /// Replace the recording with the result
+        /// Replace each recording with the result
         #[arg(long, group = "result")]
         in_place: bool,
         /// How perf gets the names
@@ -261,7 +275,7 @@ pub(super) enum Command {
         )]
         arguments: Vec<OsString>,
     },
-    /// Put a recording and its symbols in one tar file (a pack), to read on another machine
+    /// Put recordings and their symbols in one tar file (a pack), to read on another machine
     #[command(after_help = "Example:\n  perfmap-gen pack -i perf.data -o profile.tar.zst")]
     Pack {
         #[command(flatten)]
@@ -282,7 +296,7 @@ pub(super) enum Command {
     Unpack {
         /// The file that `pack` wrote; - is standard input
         pack: PathBuf,
-        /// The recording to write
+        /// The recording to write, or the directory to make for a pack of several
         #[arg(short, long, value_name = "FILE")]
         output: PathBuf,
     },
@@ -312,16 +326,17 @@ pub(super) enum Command {
         after_help = "Example:\n  perfmap-gen record -g -p 9512 --duration 10s\n  perfmap-gen record --call-graph dwarf -- ./app"
     )]
     Record(RecordArgs),
-    /// Show a recording or a pack as a table, a flame graph or a pprof file, without perf
+    /// Show recordings or packs as a table, a flame graph or a pprof file, without perf
     #[command(
-        after_help = "Example:\n  perfmap-gen report --sort container,symbol\n  perfmap-gen report --time 10%-20% --focus parse -o flame.svg\n  perfmap-gen report -i new.data --baseline old.data"
+        after_help = "Example:\n  perfmap-gen report --sort container,symbol\n  perfmap-gen report --time 10%-20% --focus parse -o flame.svg\n  perfmap-gen report -i new.data --baseline old.data\n  perfmap-gen report -i /var/lib/perf --since 02:00 --until 02:10 --container web"
     )]
-    Report(ReportArgs),
+    Report(Box<ReportArgs>),
     /// Compare perfmap-gen's name for each sample with the one that `perf script` prints
     #[command(after_help = "Example:\n  perfmap-gen parity -i perf.data")]
     Parity {
-        #[command(flatten)]
-        input: InputArgs,
+        /// The recording: a perf.data file, or a directory from `perf record --threads`
+        #[arg(short, long, value_name = "FILE", default_value = "perf.data")]
+        input: PathBuf,
         /// Exit with status 3 if more than this percentage of samples have conflicting names, or are named only by perf
         #[arg(long, value_name = "PERCENT", default_value = "0", value_parser = values::percentage)]
         threshold: f64,
@@ -406,9 +421,15 @@ pub(super) struct RecordArgs {
 pub(super) struct ReportArgs {
     #[command(flatten)]
     pub input: InputArgs,
-    /// Show what has changed since this recording or pack, by function name
-    #[arg(long, value_name = "FILE")]
-    pub baseline: Option<PathBuf>,
+    /// Show what has changed since these recordings, packs or directories, by function name
+    #[arg(long, value_name = "FILE", num_args = 1..)]
+    pub baseline: Vec<PathBuf>,
+    /// Take the baseline from this time on, in place of --since and --until; with no --baseline, it is a part of -i
+    #[arg(long, value_name = "TIME", value_parser = values::time, allow_hyphen_values = true)]
+    pub baseline_since: Option<i64>,
+    /// Take the baseline up to this time, in the same way
+    #[arg(long, value_name = "TIME", value_parser = values::time, allow_hyphen_values = true)]
+    pub baseline_until: Option<i64>,
     /// The output format [default: by the extension of -o, which is .svg, .folded, .json, .pprof or .pb.gz; otherwise table]
     #[arg(long, value_enum, ignore_case = true)]
     pub format: Option<Format>,

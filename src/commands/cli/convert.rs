@@ -1,6 +1,7 @@
 //! Turns parsed options into the types that the rest of the crate works with, and fills in the defaults that depend
 //! on other options.
 
+use super::arguments::InputArgs;
 use super::arguments::{
     Command, CommonArgs, KernelArgs, MapAccessArgs, MapArgs, RecordArgs, ReportArgs, RetentionArgs,
     SelectorArgs, WatchArgs,
@@ -12,6 +13,7 @@ use crate::capture::env::{Settings, Typed};
 use crate::capture::evidence::kernel::KernelFlags;
 use crate::capture::locate::Flags;
 use crate::capture::watch::{MAP_GRACE, Upkeep};
+use crate::commands::inputs::Inputs;
 use crate::commands::record::RecordOptions;
 use crate::commands::record::event::{CallGraph, Rate, Sampling};
 use crate::commands::report::{self, ReportOptions};
@@ -19,13 +21,16 @@ use crate::proc::cgroup::Cgroup;
 use crate::proc::procfs::Proc;
 use crate::proc::select::Selector;
 use crate::proc::wanted::WantedContainers;
+use crate::report::clock;
 use crate::report::output::{Format, SortKey};
 use crate::report::profile::filter::Filter;
+use crate::store::DEFAULT_MAX_SIZE;
 use crate::store::gc::Policy;
 use crate::store::perf_map::Access;
 use crate::symbols::demangle::Demangle;
 use clap::ValueEnum;
 use std::fmt::Write;
+use std::ops::Range;
 use std::time::Duration;
 
 impl CommonArgs {
@@ -47,6 +52,12 @@ impl CommonArgs {
             Some(Command::Report(report)) => report.merge.merge.clone(),
             _ => Vec::new(),
         };
+        let max_size = match command {
+            Some(Command::Watch(_) | Command::Gc { .. }) => {
+                self.max_size.or(Some(DEFAULT_MAX_SIZE))
+            }
+            _ => self.max_size,
+        };
         let flags = Flags {
             siblings: self.binary_ns,
             binaries: self.binary,
@@ -59,6 +70,7 @@ impl CommonArgs {
             flags,
             proc: self.proc,
             store: self.store,
+            max_size,
             buildid_dir: self.buildid_dir,
             demangle: self.demangle,
             merge,
@@ -181,13 +193,39 @@ impl MapAccessArgs {
 
 impl RetentionArgs {
     /// `map_age` is how long the map of a dead process is kept.
-    pub fn policy(&self, map_age: Duration) -> Policy {
+    pub fn policy(&self, settings: &Settings, map_age: Duration) -> Policy {
         Policy {
             max_age: self.max_age,
-            max_size: self.max_size,
+            max_size: settings.max_size.unwrap_or(DEFAULT_MAX_SIZE),
             map_age,
             dry_run: false,
         }
+    }
+}
+
+/// The time between two options, if either is given. `prefix` is what their names have before `since` and `until`.
+fn span(since: Option<i64>, until: Option<i64>, prefix: &str) -> Result<Option<Range<i64>>> {
+    if since.is_none() && until.is_none() {
+        return Ok(None);
+    }
+    let span = since.unwrap_or(i64::MIN)..until.unwrap_or(i64::MAX);
+    if span.is_empty() {
+        let message = format!(
+            "{prefix}since, {}, is not before {prefix}until, {}",
+            clock::shown(span.start),
+            clock::shown(span.end)
+        );
+        return Err(Error::usage(message).help("a time with no date is today's; for a span over midnight, start it with 'yesterday 23:00'"));
+    }
+    Ok(Some(span))
+}
+
+impl InputArgs {
+    pub fn inputs(self) -> Result<Inputs> {
+        Ok(Inputs {
+            paths: self.input,
+            span: span(self.span.since, self.span.until, "--")?,
+        })
     }
 }
 
@@ -201,7 +239,7 @@ impl From<KernelArgs> for KernelFlags {
 }
 
 impl WatchArgs {
-    pub fn upkeep(&self) -> Upkeep {
+    pub fn upkeep(&self, settings: &Settings) -> Upkeep {
         let maps = if self.no_map {
             None
         } else {
@@ -210,7 +248,7 @@ impl WatchArgs {
         Upkeep {
             maps,
             all_maps: self.all_maps,
-            pruning: Some(self.retention.policy(MAP_GRACE)),
+            pruning: Some(self.retention.policy(settings, MAP_GRACE)),
             metrics: self.metrics_file.clone(),
             warn_of_missing: true,
         }
@@ -250,15 +288,30 @@ impl RecordArgs {
 
 impl ReportArgs {
     pub fn options(self, json: bool) -> Result<ReportOptions> {
-        report::check_output(&self.output, &self.input.input, self.baseline.as_deref())?;
-        let format = self.chosen_format(json)?;
+        let format = self.chosen_format(json);
         let sort = self.sort_keys();
-        let children = self.children || (!self.no_children && self.baseline.is_none());
+        let children = self.children || (!self.no_children && !self.compares());
+        let compares = self.compares();
+        let inputs = self.input.inputs()?;
+        let mut baseline = None;
+        if compares {
+            let paths = if self.baseline.is_empty() {
+                inputs.paths.clone()
+            } else {
+                self.baseline
+            };
+            let own_span = span(self.baseline_since, self.baseline_until, "--baseline-")?;
+            baseline = Some(Inputs {
+                paths,
+                span: own_span.or(inputs.span.clone()),
+            });
+        }
+        report::check_output(&self.output, &inputs, baseline.as_ref())?;
         Ok(ReportOptions {
-            input: self.input.input,
-            baseline: self.baseline,
+            inputs,
+            baseline,
             output: self.output,
-            format,
+            format: format?,
             event: self.event,
             sort,
             times: self.time,
@@ -283,6 +336,10 @@ impl ReportArgs {
         })
     }
 
+    fn compares(&self) -> bool {
+        !self.baseline.is_empty() || self.baseline_since.is_some() || self.baseline_until.is_some()
+    }
+
     fn chosen_format(&self, json: bool) -> Result<Format> {
         match self.format {
             None | Some(Format::Table) if json => Ok(Format::Json),
@@ -294,7 +351,7 @@ impl ReportArgs {
     fn sort_keys(&self) -> Vec<SortKey> {
         let mut keys = if !self.sort.is_empty() {
             self.sort.clone()
-        } else if self.baseline.is_some() {
+        } else if self.compares() {
             vec![SortKey::Symbol]
         } else {
             vec![SortKey::Comm, SortKey::Dso, SortKey::Symbol]

@@ -1,5 +1,6 @@
 //! Calls the command that the parsed arguments ask for.
 
+use super::arguments::InputArgs;
 use super::arguments::{Cli, Command, MapArgs, WatchArgs};
 use super::convert::options_for_inject;
 use crate::base::error::{Error, Result};
@@ -32,9 +33,14 @@ pub(super) fn run(cli: Cli) -> Result<Outcome> {
 
 fn run_command(settings: &Settings, command: Command, json: bool) -> Result<Outcome> {
     match command {
-        Command::Explain {
-            input: Some(input), ..
-        } => explain::recording::run(settings, &input, json),
+        Command::Explain { input, span, .. } if !input.is_empty() => {
+            let inputs = InputArgs { input, span }.inputs()?;
+            explain::recording::run(&Env::new(settings)?, &inputs, json)
+        }
+        Command::Explain { span, .. } if span.since.is_some() || span.until.is_some() => {
+            Err(Error::usage("--since and --until choose among recordings")
+                .help("give those with -i"))
+        }
         Command::Explain { select, .. } => {
             let env = Env::new(settings)?;
             let selector = select.required_selector(", or a recording with -i")?;
@@ -49,9 +55,9 @@ fn run_command(settings: &Settings, command: Command, json: bool) -> Result<Outc
         } => {
             let env = Env::new(settings)?;
             if undo {
-                inject::undo(&env, &input.input, output.as_deref())
+                inject::undo(&env, &input.inputs()?, output.as_deref())
             } else {
-                inject::run(&env, &input.input, output.as_deref(), mode, json)
+                inject::run(&env, &input.inputs()?, output.as_deref(), mode, json)
             }
         }
         Command::Perf { select, arguments } => perf::run(settings, select.selector()?, arguments),
@@ -62,7 +68,7 @@ fn run_command(settings: &Settings, command: Command, json: bool) -> Result<Outc
             ..
         } => {
             let env = Env::new(settings)?;
-            pack::run(&env, &input.input, &output, symbols_only, json)
+            pack::run(&env, &input.inputs()?, &output, symbols_only, json)
         }
         Command::Unpack { pack, output } => {
             let cache = PerfCache::new(settings.buildid_dir.as_deref());
@@ -76,7 +82,7 @@ fn run_command(settings: &Settings, command: Command, json: bool) -> Result<Outc
         } => {
             let policy = Policy {
                 dry_run,
-                ..retention.policy(Duration::ZERO)
+                ..retention.policy(settings, Duration::ZERO)
             };
             gc::run(&Env::new(settings)?, policy, cache, json)
         }
@@ -92,7 +98,7 @@ fn run_command(settings: &Settings, command: Command, json: bool) -> Result<Outc
             kernel,
         } => {
             let options = ParityOptions {
-                input: input.input,
+                input,
                 threshold,
                 stacks,
                 kernel: kernel.into(),
@@ -128,7 +134,7 @@ fn run_map(settings: &Settings, args: MapArgs, json: bool) -> Result<Outcome> {
 }
 
 fn run_watch(settings: &Settings, args: WatchArgs) -> Result<Outcome> {
-    let upkeep = args.upkeep();
+    let upkeep = args.upkeep(settings);
     let options = WatchOptions {
         selector: args.select.required_selector("")?,
         once: args.once,

@@ -4,10 +4,13 @@ use crate::base::id::Pid;
 use crate::base::text::hex;
 use crate::capture::locate::{DebugServer, SiblingPath};
 use crate::commands::record::event::CallGraph;
+use crate::report::clock::parse_time;
 use crate::sys::query;
+use jiff::ZonedDateTime;
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
 use std::time::Duration;
 
 /// A value, or the message that clap shows after the name of the option.
@@ -87,6 +90,13 @@ pub(super) fn duration(text: &str) -> Parsed<Duration> {
 
 pub(super) fn interval(text: &str) -> Parsed<Duration> {
     Ok(duration(text)?.max(SHORTEST_INTERVAL))
+}
+
+/// A time of day, in nanoseconds since the epoch.
+pub(super) fn time(text: &str) -> Parsed<i64> {
+    /// Each of the times on one command line counts from the same moment.
+    static NOW: LazyLock<ZonedDateTime> = LazyLock::new(ZonedDateTime::now);
+    parse_time(text, &NOW)
 }
 
 /// `500M`, `2GiB`, `1.5 gb`, or bytes alone. Units are powers of 1024.

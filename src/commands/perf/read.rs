@@ -35,7 +35,7 @@ pub(super) fn run(
     // perf has its own message for a missing file, and may be asked only for its help.
     if input.exists() || input == Path::new("-") {
         let (recording, session) = Recording::open(&input)?;
-        let planned = PlannedRecording::new(&env, recording, session, Route::Cache, None)?;
+        let planned = PlannedRecording::new(&env, recording, session, Route::Cache)?;
         stream_was_whole = planned.recording.check_stream_was_whole();
         let needs_no_changes = planned
             .prepared
@@ -46,8 +46,9 @@ pub(super) fn run(
             planned.write_copy(&input)?;
             arguments.set(INPUT, input.as_os_str());
         }
-        if !planned.prepared.summary.is_complete() {
-            planned.prepared.summary.tell(&planned.recording.name);
+        let summary = planned.prepared.totals.summary(env.debug_advisor());
+        if !summary.is_complete() {
+            summary.tell(&planned.recording.name);
         }
     }
 

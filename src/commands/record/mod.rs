@@ -16,6 +16,7 @@ use crate::base::id::{Boot, Pid};
 use crate::base::log;
 use crate::base::text::count;
 use crate::capture::env::Env;
+use crate::capture::evidence::Resolvers;
 use crate::capture::scan::warn_of_platform;
 use crate::capture::watch::{self, Tracker, Upkeep, WHILE_RECORDING};
 use crate::inject::{self, Route, Summary};
@@ -181,7 +182,7 @@ impl Recorder<'_> {
     ) -> Result<FinishedRecording> {
         let samples_workload = matches!(self.target, Target::Workload);
         tracker.listen(self.processes, samples_workload);
-        tracker.add(self.processes);
+        tracker.add_quickly(self.processes);
 
         // A sampled workload starts first, so that an earlier recording stays in place if it cannot be run.
         let mut workload = None;
@@ -294,7 +295,13 @@ fn inject_output(
     cgroup_members: Option<&[Pid]>,
 ) -> Result<Summary> {
     let output = &options.output;
-    let injected = inject::in_place(env, output, Route::Cache, cgroup_members, |_| Ok(()));
+    let injected = inject::in_place(
+        &mut Resolvers::new(env),
+        output,
+        Route::Cache,
+        cgroup_members,
+        |_| Ok(()),
+    );
     injected.map_err(|error| {
         error.detail(format!(
             "{} is written, and needs `perfmap-gen inject` with a writable --store and --buildid-dir",

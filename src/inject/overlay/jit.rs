@@ -11,11 +11,10 @@ use crate::inject::plan::Plan;
 use crate::inject::publish::Publisher;
 use crate::perfdata::record::Mmap;
 use crate::perfdata::recording::findings::{FoundJitCode, FoundJitFunction, JitOwner};
-use crate::perfdata::recording::timeline::MapId;
 use crate::resolve::{Resolution, Resolutions, Resolver};
 use crate::symbols::{Binary, JitFunction};
 use rustc_hash::FxHashMap;
-use std::collections::BTreeMap;
+use rustc_hash::FxHashSet;
 use std::rc::Rc;
 
 /// Where a function is in one of our symbol files.
@@ -34,8 +33,46 @@ impl CachedFunction {
     }
 }
 
+/// What a JIT had at the addresses of one record.
+#[derive(Clone)]
+enum JitContent {
+    /// A function from a log, with the hash of its content.
+    Logged(Rc<Resolutions>, Digest),
+    /// A function for which an earlier run has made this entry.
+    Cached(Rc<Resolutions>, BuildId),
+    Contested,
+    /// Code that must lose the name which an earlier record gave to its addresses.
+    Nameless,
+}
+
+impl JitContent {
+    fn of(resolutions: Rc<Resolutions>) -> Self {
+        let Some(code) = resolutions.binaries().next() else {
+            return Self::Contested;
+        };
+        if let Binary::Jit(function) = &*code.binary {
+            let digest = content(function);
+            return Self::Logged(resolutions, digest);
+        }
+        match code.binary.cached_as() {
+            Some(entry) => Self::Cached(resolutions, entry),
+            None => Self::Contested,
+        }
+    }
+}
+
+/// A record that waits for the entry that it is to refer to.
+struct WaitingRecord {
+    need: Need,
+    nameless: Mmap,
+    content: JitContent,
+}
+
 #[derive(Default)]
-pub(super) struct JitOverlays {
+pub(in crate::inject) struct JitOverlays {
+    waiting: Vec<WaitingRecord>,
+    /// Whether one of those needs a symbol file that has not been made.
+    pub needs_new_entry: bool,
     /// The addresses that have been given a name, in any process.
     covered: SpanMap<ProcessAddr, ()>,
     /// The functions that a symbol file has already, by their content.
@@ -50,40 +87,75 @@ fn content(function: &JitFunction) -> Digest {
 }
 
 impl JitOverlays {
-    /// Adds a record for each need that has a function, or that must lose an earlier one. Returns that code.
+    /// Notes a record for each need that has a function, or that must lose an earlier one.
+    pub(super) fn add(&mut self, needs: &[Need], resolver: &Resolver<'_>) {
+        for need in needs.iter().filter(|need| need.mapping.is_jit()) {
+            self.covered.insert(need.span, ());
+        }
+        let mut functions = FxHashMap::default();
+        for &need in needs {
+            let content = if need.mapping.is_jit() {
+                let known = functions.entry(need.mapping);
+                known
+                    .or_insert_with(|| JitContent::of(resolver.resolutions(need.mapping)))
+                    .clone()
+            } else if self.has_stale_name(&need, resolver) {
+                JitContent::Nameless
+            } else {
+                continue;
+            };
+            self.needs_new_entry |= match &content {
+                JitContent::Logged(_, digest) => !self.published.contains_key(digest),
+                JitContent::Contested => self.contested_label.is_none(),
+                JitContent::Cached(..) | JitContent::Nameless => false,
+            };
+            self.waiting.push(WaitingRecord {
+                need,
+                nameless: need.nameless_record(resolver),
+                content,
+            });
+        }
+    }
+
+    /// Makes one entry for all the new functions, adds the waiting records to the plan, and returns their code.
     pub fn finish(
         &mut self,
-        needs: &[Need],
-        resolver: &Resolver<'_>,
         publisher: &mut Publisher<'_>,
         dso_names: &mut DsoNames,
         plan: &mut Plan,
     ) -> Result<Vec<FoundJitCode>> {
-        let mut functions = BTreeMap::new();
-        for need in needs {
-            if need.mapping.is_jit() {
-                functions.insert(need.mapping, resolver.resolutions(need.mapping));
-                self.covered.insert(need.span, ());
-            }
+        let waiting = std::mem::take(&mut self.waiting);
+        if std::mem::take(&mut self.needs_new_entry) {
+            let new = self.new_functions(&waiting);
+            self.add_symbol_file(&new, publisher, dso_names)?;
         }
-        let cached = self.publish(&functions, publisher, dso_names)?;
-
         let mut found = Vec::new();
-        for need in needs {
-            let mut record = need.nameless_record(resolver);
-            let owner = if let Some(function) = cached.get(&need.mapping) {
-                let resolution = &functions[&need.mapping].0[0];
-                record = function.map(&record, need.span.start.since(resolution.span.start));
-                as_found(resolution, function)
-            } else if need.mapping.is_jit()
-                && let Some(label) = &self.contested_label
-            {
-                record = label.map(&record, 0);
-                JitOwner::Contested
-            } else if self.has_stale_name(need, resolver) {
-                JitOwner::Nothing
-            } else {
-                continue;
+        for WaitingRecord {
+            need,
+            nameless,
+            content,
+        } in waiting
+        {
+            let (record, owner) = match (content, &self.contested_label) {
+                (JitContent::Logged(function, digest), _) => {
+                    place(&function.0[0], &self.published[&digest], &nameless)
+                }
+                (JitContent::Cached(function, entry), _) => {
+                    publisher.publish(function.binaries())?;
+                    let cached = CachedFunction {
+                        file_name: dso_names.unique(JIT, entry),
+                        entry,
+                        offset: function
+                            .binaries()
+                            .next()
+                            .map_or(FileOffset(0), |code| code.offset),
+                    };
+                    place(&function.0[0], &cached, &nameless)
+                }
+                (JitContent::Contested, Some(label)) => {
+                    (label.map(&nameless, 0), JitOwner::Contested)
+                }
+                (JitContent::Contested | JitContent::Nameless, _) => (nameless, JitOwner::Nothing),
             };
             plan.add_mapping(need.sample.origin, &record);
             found.push(FoundJitCode {
@@ -105,48 +177,21 @@ impl JitOverlays {
         resolutions.at(need.span.start).is_err()
     }
 
-    /// Sees to it that perf's cache has these functions, and says where each is. Contested code is left out.
-    fn publish(
-        &mut self,
-        functions: &BTreeMap<MapId, Rc<Resolutions>>,
-        publisher: &mut Publisher<'_>,
-        dso_names: &mut DsoNames,
-    ) -> Result<FxHashMap<MapId, CachedFunction>> {
-        let mut cached = FxHashMap::default();
-        let mut from_logs = Vec::new();
-        for (&id, resolutions) in functions {
-            let Some(code) = resolutions.binaries().next() else {
-                continue;
-            };
-            if let Binary::Jit(function) = &*code.binary {
-                from_logs.push((id, content(function), &**function));
-            } else if let Some(entry) = code.binary.cached_as() {
-                // An earlier run has made an entry for it.
-                publisher.publish([code].into_iter())?;
-                let function = CachedFunction {
-                    file_name: dso_names.unique(JIT, entry),
-                    entry,
-                    offset: code.offset,
-                };
-                cached.insert(id, function);
-            }
-        }
-        if cached.len() == functions.len() {
-            return Ok(cached);
-        }
+    /// The functions that no symbol file has yet, each once.
+    fn new_functions<'a>(&self, waiting: &'a [WaitingRecord]) -> Vec<(Digest, &'a JitFunction)> {
         let mut new = Vec::new();
-        for &(_, content, function) in &from_logs {
-            if !self.published.contains_key(&content) {
-                new.push((content, function));
+        let mut seen = FxHashSet::default();
+        for record in waiting {
+            if let JitContent::Logged(resolutions, digest) = &record.content
+                && !self.published.contains_key(digest)
+                && seen.insert(digest)
+                && let Some(code) = resolutions.binaries().next()
+                && let Binary::Jit(function) = &*code.binary
+            {
+                new.push((*digest, &**function));
             }
         }
-        if !new.is_empty() || self.contested_label.is_none() {
-            self.add_symbol_file(&new, publisher, dso_names)?;
-        }
-        for (id, content, _) in from_logs {
-            cached.insert(id, self.published[&content].clone());
-        }
-        Ok(cached)
+        new
     }
 
     fn add_symbol_file(
@@ -170,6 +215,12 @@ impl JitOverlays {
         self.contested_label.get_or_insert(function_at(file.label));
         Ok(())
     }
+}
+
+/// The record that maps a function at the addresses of `nameless`, and the same as the recording is to carry it.
+fn place(resolution: &Resolution, cached: &CachedFunction, nameless: &Mmap) -> (Mmap, JitOwner) {
+    let distance = nameless.span.start.since(resolution.span.start);
+    (cached.map(nameless, distance), as_found(resolution, cached))
 }
 
 /// A JIT's function as the recording is to carry it.

@@ -21,7 +21,6 @@ use super::plan::{Plan, Planner};
 use super::publish::Publisher;
 use crate::base::addr::{ProcessAddr, containing};
 use crate::base::error::Result;
-use crate::perfdata::recording::findings::FoundJitCode;
 use crate::perfdata::recording::timeline::{
     AddressSpace, AddressSpaceId, Hit, MapId, Origin, Timeline,
 };
@@ -42,7 +41,7 @@ pub(super) struct Overlays {
     ranges: SampledRanges,
     callers: CallerScan,
     comms: GuestComms,
-    jit: JitOverlays,
+    pub jit: JitOverlays,
 }
 
 /// The ranges that need a record, by the kind of record.
@@ -190,14 +189,14 @@ impl Overlays {
         });
     }
 
-    /// Adds the records that the samples since the last call need, and returns the JIT code among them.
+    /// Adds the records that the samples since the last call need, but for those of JIT code. They wait in [`Self::jit`].
     pub fn finish(
         &mut self,
         resolver: &Resolver<'_>,
         publisher: &mut Publisher<'_>,
         planner: &mut Planner,
         plan: &mut Plan,
-    ) -> Result<Vec<FoundJitCode>> {
+    ) -> Result<()> {
         self.callers = CallerScan::default();
         for need in self.ranges.left_by_exec.take() {
             plan.add_mapping(need.sample.origin, &need.nameless_record(resolver));
@@ -208,14 +207,8 @@ impl Overlays {
             hand_over_anew(need, resolver, publisher, planner, plan)?;
         }
         self.comms.finish(resolver, plan);
-        let in_jit_memory = self.ranges.in_jit_memory.take();
-        self.jit.finish(
-            &in_jit_memory,
-            resolver,
-            publisher,
-            &mut planner.dso_names,
-            plan,
-        )
+        self.jit.add(&self.ranges.in_jit_memory.take(), resolver);
+        Ok(())
     }
 }
 

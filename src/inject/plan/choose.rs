@@ -236,6 +236,12 @@ impl Planner {
         }
     }
 
+    /// Lets go of each binary that is not `in_use`.
+    pub(in crate::inject) fn release(&mut self, in_use: &FxHashSet<*const Binary>) {
+        self.own_names.retain(|binary, _| in_use.contains(binary));
+        self.dso_names.release(in_use);
+    }
+
     /// The corrections that the addresses in `usage` need.
     pub(in crate::inject) fn corrections(
         &mut self,

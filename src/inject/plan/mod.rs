@@ -57,6 +57,14 @@ impl Plan {
         edits.insert(origin.position, (origin.size, Vec::new()));
     }
 
+    /// Adds the plan for later records.
+    pub fn extend(&mut self, later: Self) {
+        for (part, edits) in later.parts {
+            self.parts.entry(part).or_default().extend(edits);
+        }
+        self.changed += later.changed;
+    }
+
     pub fn edits_of(&self, part: usize) -> &Edits {
         static NO_EDITS: Edits = Edits::new();
         self.parts.get(&part).unwrap_or(&NO_EDITS)

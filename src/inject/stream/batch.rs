@@ -35,6 +35,15 @@ impl Batch {
         self.bytes.len()
     }
 
+    /// Moves all the items of `later` to the end of this one.
+    pub fn append(&mut self, later: &mut Self) {
+        if self.items.is_empty() {
+            return std::mem::swap(self, later);
+        }
+        self.bytes.append(&mut later.bytes);
+        self.items.append(&mut later.items);
+    }
+
     pub fn clear(&mut self) {
         self.bytes.clear();
         self.items.clear();

@@ -1,15 +1,17 @@
 //! Reads a stream batch by batch.
 
 use super::batch::Batch;
+use super::inflow::Inflow;
 use crate::perfdata::reader::{Form, RecordReader};
 use crate::perfdata::recording::findings::Findings;
 use crate::perfdata::recording::{restore_rest, spool};
 use crate::perfdata::{RawRecord, appendix, kind};
 use crate::resolve::Resolver;
 use std::io::{self, Read};
+use std::time::Instant;
 
 /// Records come CPU by CPU, so they are held until the round ends, or until there are this many bytes.
-const FULL_BATCH: usize = 8 << 20;
+pub(super) const FULL_BATCH: usize = 8 << 20;
 
 /// A batch of compressed records may grow to this size before we give up passing them on as they came.
 const FULL_COMPRESSED_BATCH: usize = 4 * FULL_BATCH;
@@ -17,18 +19,20 @@ const FULL_COMPRESSED_BATCH: usize = 4 * FULL_BATCH;
 /// The record that follows perf's description of the processes that were there at its start.
 const FINISHED_INIT: u32 = 82;
 
-pub(super) struct StreamInput<'a> {
-    reader: RecordReader<Box<dyn Read + 'a>>,
+pub(super) struct StreamInput {
+    reader: RecordReader<Box<dyn Read>>,
+    inflow: Inflow,
     /// Whether the stream had been rewritten before, and that has been taken back.
     is_restored: bool,
     pub has_ended: bool,
 }
 
-impl<'a> StreamInput<'a> {
+impl StreamInput {
     /// `records` is the stream after its header.
-    pub fn new(records: Box<dyn Read + 'a>) -> Self {
+    pub fn new(records: Inflow) -> Self {
         Self {
-            reader: RecordReader::new(records, false),
+            reader: RecordReader::new(Box::new(records.clone()), false),
+            inflow: records,
             is_restored: false,
             has_ended: false,
         }
@@ -36,6 +40,11 @@ impl<'a> StreamInput<'a> {
 
     pub fn was_cut(&self) -> bool {
         self.reader.was_cut()
+    }
+
+    /// Waits for the next round to begin, or for the stream to end. Says whether either happened by `deadline`.
+    pub fn has_more_by(&self, deadline: Instant) -> bool {
+        self.reader.has_pending_bytes() || self.inflow.is_ready_by(deadline)
     }
 
     /// Reads records into `batch` and the session, up to where a batch may end.

@@ -1,169 +1,231 @@
 //! A pipe-mode recording, rewritten as it passes.
 //!
-//! perf writes its records in rounds. [`input`] reads about one round into a [`Batch`], the [`Fixer`] plans for it as
-//! for a file, and [`output`] writes it with the edits and the names that it needs.
+//! perf writes its records in rounds, which [`inflow`] takes off the pipe at once. [`input`] reads about one round into
+//! a [`Batch`], the [`Fixer`] plans for it as for a file, and [`output`] writes it with the edits and the names that it
+//! needs. [`pace`] says when a batch must wait for later ones, and when an ended process can be forgotten.
 
 mod batch;
+mod fixer;
+mod inflow;
 mod input;
 mod output;
+mod pace;
 
-use super::collect::Collector;
-use super::corrections::Corrections;
-use super::kernel::ModuleEntries;
-use super::overlay::Overlays;
-use super::plan::{Plan, Planner, ReadWhere};
-use super::publish::Publisher;
-use super::summary::{Summary, Totals};
+use super::Totals;
 use crate::base::error::{Context, Error, Result};
 use crate::capture::env::Env;
 use crate::capture::evidence;
 use crate::perfdata::header;
-use crate::perfdata::recording::findings::Findings;
-use crate::perfdata::recording::timeline::MapId;
+use crate::perfdata::recording::timeline::{MapId, Timeline};
 use crate::perfdata::recording::{Session, Subjects, Usage, UsageCounter, cut_short, unreadable};
 use crate::resolve::Resolver;
 use crate::sys::clock;
-use crate::unwind::CheckedStacks;
+use crate::sys::deadline::paced;
 use batch::Batch;
-use input::StreamInput;
+use fixer::{Fix, Fixer};
+use inflow::Inflow;
+use input::{FULL_BATCH, StreamInput};
 use output::StreamOutput;
-use std::io::{Read, Write};
+use pace::{EntryPace, Horizon};
+use std::io::{self, Read, Write};
+use std::ops::Range;
+use std::time::{Duration, Instant};
 
-/// What is added to one batch.
-#[derive(Default)]
-struct Fix {
-    plan: Plan,
-    findings: Findings,
-}
-
-/// Works out the fix for each batch.
-struct Fixer<'a> {
-    planner: Planner,
-    publisher: Publisher<'a>,
-    overlays: Overlays,
-    collector: Collector<'a>,
-}
-
-impl<'a> Fixer<'a> {
-    fn new(env: &'a Env) -> Self {
-        Self {
-            planner: Planner::default(),
-            publisher: Publisher::new(env, &env.cache),
-            overlays: Overlays::default(),
-            collector: Collector::new(env),
-        }
-    }
-
-    /// Takes back what was said of these mappings in earlier batches.
-    fn take_back(&mut self, mappings: &[MapId]) {
-        self.planner.take_back(mappings);
-        self.collector.take_back(mappings);
-        self.overlays.take_back(mappings);
-    }
-
-    fn fix(&mut self, resolver: &Resolver<'_>, batch: &Batch, usage: &Usage) -> Result<Fix> {
-        let Self {
-            planner,
-            publisher,
-            overlays,
-            collector,
-        } = self;
-        let choice = planner.choose(resolver, None, ReadWhere::Here);
-        let corrections = planner.corrections(resolver, usage);
-        let mut cursor = resolver.cursor();
-        for (sample, origin) in batch.samples(&resolver.session) {
-            overlays.add(resolver, &sample, origin, &mut cursor, &corrections);
-        }
-        super::publish(resolver, &choice, &corrections, publisher)?;
-        // A corrected mapping's own record may have gone out, so the overlays add the corrections.
-        let mut plan = planner.plan(resolver, &choice, &Corrections::new(), publisher);
-        let jit = overlays.finish(resolver, publisher, planner, &mut plan)?;
-        let no_modules = ModuleEntries::default();
-        let findings = collector.collect(resolver, usage, publisher, jit, &no_modules);
-        Ok(Fix { plan, findings })
-    }
-}
+/// Reading JITs' logs and memory may take one part in this many of a processor's time. Rounds are gathered meanwhile.
+const JIT_SHARE: u32 = 10;
+const GATHERING_TIME: Range<Duration> = Duration::ZERO..Duration::from_secs(1);
 
 /// What became of a stream that has gone through whole.
 pub(crate) enum Passed {
-    Fixed(Box<Summary>),
+    Fixed(Box<Totals>),
     /// From some point on it went through as it came, since a live recording cannot be made again.
     Unfixed(Error),
+}
+
+fn cannot_read(error: io::Error) -> Error {
+    unreadable("the stream", error)
+}
+
+fn cannot_write() -> String {
+    "cannot write the output".into()
 }
 
 /// Copies `input` to `out`. With `subjects`, it leaves out all other processes.
 /// An error means that the output is not the whole stream.
 pub(crate) fn run(
     env: &Env,
-    mut input: impl Read,
+    mut input: impl Read + Send + 'static,
     out: impl Write,
-    mut subjects: Option<Subjects>,
+    subjects: Option<Subjects>,
     before_batch: &dyn Fn(),
 ) -> Result<Passed> {
-    let cannot_read = |error| unreadable("the stream", error);
-    let cannot_write = || "cannot write the output".to_owned();
     let mut header = [0; header::PIPE_SIZE as usize];
     input.read_exact(&mut header).map_err(cannot_read)?;
-    let mut input = StreamInput::new(Box::new(input));
     let mut output = StreamOutput::start(out, &header).context(cannot_write)?;
     // Another tenant's record may be inside a compressed one.
     output.is_unpacking = subjects.is_some();
+    let mut stream = Stream {
+        input: StreamInput::new(Inflow::start(input).map_err(cannot_read)?),
+        output,
+        subjects,
+        resolver: evidence::stream_resolver(env),
+        fixer: Fixer::new(env),
+        failure: None,
+        held: Batch::default(),
+        entries: EntryPace::new(Instant::now()),
+        horizon: Horizon::default(),
+        gather_until: None,
+        wall_offset: None,
+    };
 
-    let mut resolver = evidence::stream_resolver(env);
-    let mut fixer = Fixer::new(env);
     let mut batch = Batch::default();
-    let mut totals = Totals::default();
-    let mut changed = 0;
-    let mut failure = None;
-    while !input.has_ended {
-        let lost_before = resolver.timeline().lost_records;
-        input
-            .read_batch(&mut batch, &mut resolver, &mut output.is_unpacking)
-            .map_err(cannot_read)?;
+    while !stream.input.has_ended {
+        let timeline = stream.resolver.timeline();
+        let lost_before = timeline.lost_records;
+        let first_new_mapping = timeline.maps.len();
+        if let Err(error) = stream.read(&mut batch) {
+            stream.write()?;
+            return Err(cannot_read(error));
+        }
         before_batch();
+        stream.resolve(first_new_mapping, lost_before);
+        stream.plan(&batch);
+        stream.held.append(&mut batch);
+        if !stream.waits_for_more() {
+            stream.write()?;
+        }
+        stream.forget_what_has_passed();
+    }
+    stream.finish(env)
+}
+
+struct Stream<'a, W: Write> {
+    input: StreamInput,
+    output: StreamOutput<W>,
+    subjects: Option<Subjects>,
+    resolver: Resolver<'a>,
+    fixer: Fixer<'a>,
+    /// Why nothing is fixed any more.
+    failure: Option<Error>,
+    /// The batches that have been planned for, and not written.
+    held: Batch,
+    entries: EntryPace,
+    horizon: Horizon,
+    /// While JITs are being read, the next batch takes all the rounds that come by this time.
+    gather_until: Option<Instant>,
+    wall_offset: Option<i64>,
+}
+
+impl<W: Write> Stream<'_, W> {
+    fn read(&mut self, batch: &mut Batch) -> io::Result<()> {
+        loop {
+            self.input
+                .read_batch(batch, &mut self.resolver, &mut self.output.is_unpacking)?;
+            let has_room = !self.input.has_ended && batch.size() < FULL_BATCH;
+            match self.gather_until {
+                Some(deadline) if has_room && self.input.has_more_by(deadline) => {}
+                _ => return Ok(()),
+            }
+        }
+    }
+
+    /// Finds the code of a batch's new mappings, while their processes are likely to be there.
+    fn resolve(&mut self, first_new_mapping: usize, lost_before: u64) {
+        let resolver = &mut self.resolver;
         resolver.session.written = clock::wall();
         resolver.catch_up();
         if resolver.timeline().lost_records > lost_before {
-            fixer.take_back(&resolver.reconsider_after_loss());
+            self.fixer.take_back(&resolver.reconsider_after_loss());
         }
-        let usage = count(&resolver, &batch);
-        if let Some(subjects) = &mut subjects {
-            update_subjects(subjects, &resolver.session, &batch, &usage);
-        }
-
-        let mut fix = Fix::default();
-        if failure.is_none() {
-            match fixer.fix(&resolver, &batch, &usage) {
-                Ok(result) => fix = result,
-                Err(error) => failure = Some(error),
+        for (index, mapped) in resolver
+            .timeline()
+            .maps
+            .iter()
+            .enumerate()
+            .skip(first_new_mapping)
+        {
+            if mapped.record.is_code() && mapped.space != Timeline::KERNEL {
+                resolver.resolutions(MapId(index as u32));
             }
         }
-        let edits = fix.plan.edits_of(0);
-        output
-            .put_batch(&batch, edits, &resolver.session, subjects.as_ref())
+    }
+
+    fn plan(&mut self, batch: &Batch) {
+        let resolver = &self.resolver;
+        let mut usage = Usage::default();
+        let next_reading = paced(JIT_SHARE, GATHERING_TIME, || usage = count(resolver, batch));
+        self.gather_until = resolver.has_read_jit_logs().then_some(next_reading);
+
+        if let Some(subjects) = &mut self.subjects {
+            update_subjects(subjects, &resolver.session, batch, &usage);
+        }
+        if self.wall_offset.is_none() {
+            self.wall_offset = resolver.wall_offset();
+        }
+        if self.failure.is_none() {
+            self.failure = self.fixer.add(resolver, batch, &usage).err();
+        }
+    }
+
+    /// Whether the held batches are to share their entry in perf's cache with a later one, which has begun to come.
+    fn waits_for_more(&self) -> bool {
+        let allowed = self.entries.next_allowed;
+        self.fixer.needs_new_entry()
+            && Instant::now() < allowed
+            && self.held.size() < FULL_BATCH
+            && !self.input.has_ended
+            && self.input.has_more_by(allowed)
+    }
+
+    fn write(&mut self) -> Result<()> {
+        if self.fixer.needs_new_entry() {
+            self.entries.note_entry(Instant::now());
+        }
+        if let Err(error) = self.fixer.add_jit_code() {
+            self.failure.get_or_insert(error);
+        }
+        let Fix { plan, mut findings } = std::mem::take(&mut self.fixer.fix);
+        findings.wall_offset = self.wall_offset;
+        self.fixer.totals.rewritten_mappings += plan.changed;
+
+        let session = &self.resolver.session;
+        self.output
+            .put_batch(
+                &self.held,
+                plan.edits_of(0),
+                session,
+                self.subjects.as_ref(),
+            )
             .context(cannot_write)?;
-        output.put_appendix(fix.findings).context(cannot_write)?;
-
-        changed += fix.plan.changed;
-        let taken = super::taken(env, &resolver);
-        let stacks = CheckedStacks::of(&resolver, &usage, &mut fixer.collector.known);
-        totals.add(&resolver, &usage, stacks, &fixer.publisher, taken);
-        forget_samples(&mut resolver.session);
-        batch.clear();
+        self.held.clear();
+        self.output.put_appendix(findings).context(cannot_write)
     }
 
-    resolver.warn_of_missing_guests();
-    if input.was_cut() {
-        return Err(cut_short());
+    fn forget_what_has_passed(&mut self) {
+        forget_samples(&mut self.resolver.session);
+        if let Some((_, latest)) = self.resolver.session.window
+            && !self.input.has_ended
+        {
+            self.resolver.release_ended(self.horizon.advance(latest));
+            self.fixer.release(&self.resolver);
+        }
     }
-    if let Some(error) = failure {
-        return Ok(Passed::Unfixed(error));
+
+    fn finish(self, env: &Env) -> Result<Passed> {
+        self.resolver.warn_of_missing_guests();
+        if self.input.was_cut() {
+            return Err(cut_short());
+        }
+        if let Some(error) = self.failure {
+            return Ok(Passed::Unfixed(error));
+        }
+        if let Err(error) = evidence::check_named_files(env, &self.resolver) {
+            return Ok(Passed::Unfixed(error));
+        }
+        let mut totals = self.fixer.totals;
+        totals.all_samples = self.resolver.session.samples;
+        Ok(Passed::Fixed(Box::new(totals)))
     }
-    if let Err(error) = evidence::check_named_files(env, &resolver) {
-        return Ok(Passed::Unfixed(error));
-    }
-    let summary = totals.summary(resolver.session.samples, changed, env.debug_advisor());
-    Ok(Passed::Fixed(Box::new(summary)))
 }
 
 /// Finds out where the samples of a batch are.

@@ -138,6 +138,7 @@ impl<W: Write> StreamOutput<W> {
             journals: vec![std::mem::take(&mut self.journal)],
             build_ids_size: None,
             findings,
+            span: None,
         };
         let records = appendix::records(&appendix.encode()?);
         self.is_marked |= !records.is_empty();

@@ -8,6 +8,7 @@ pub(crate) fn unreadable(name: &str, error: io::Error) -> Error {
     let help = match error.kind() {
         io::ErrorKind::NotFound => "make one with `perf record`, or name it with -i",
         io::ErrorKind::InvalidData => "give -i an intact file from `perf record`",
+        io::ErrorKind::InvalidInput => "give -i the separate files, or the directory that has them",
         io::ErrorKind::Unsupported => {
             "use the perfmap-gen that wrote it; stock perf reads it as it is"
         }

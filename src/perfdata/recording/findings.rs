@@ -118,6 +118,8 @@ pub(crate) struct FoundGuest {
 pub(crate) struct Findings {
     /// When the recording was finished, by the wall clock, unless it is a stream. A copy of a file has another time.
     pub written: Option<i64>,
+    /// How far the wall clock was ahead of the recording's, in nanoseconds.
+    pub wall_offset: Option<i64>,
     /// The entry in perf's cache that has all of a binary.
     pub entries: Vec<(BinaryNumber, BuildId)>,
     /// Where the binaries that lack a sampled function's name are from.
@@ -142,6 +144,7 @@ impl Findings {
     /// Adds those of a later part of the same stream.
     pub fn extend(&mut self, later: Self) {
         self.written = self.written.max(later.written);
+        self.wall_offset = self.wall_offset.or(later.wall_offset);
         self.entries.extend(later.entries);
         self.packages.extend(later.packages);
         self.functions.extend(later.functions);

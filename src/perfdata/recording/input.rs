@@ -150,7 +150,8 @@ pub(crate) fn switched_files(directory: &Path) -> Vec<PathBuf> {
     files
 }
 
-fn ends_with_timestamp(path: &Path) -> bool {
+/// Whether `path` has the name that `perf record --switch-output` gives to a finished file.
+pub(crate) fn ends_with_timestamp(path: &Path) -> bool {
     let digits = path.extension().unwrap_or_default().as_encoded_bytes();
     digits.len() >= MIN_TIMESTAMP_DIGITS && digits.iter().all(u8::is_ascii_digit)
 }

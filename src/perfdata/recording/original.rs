@@ -11,7 +11,8 @@ use crate::perfdata::rewrite::{Changes, DataFile};
 use crate::perfdata::{RawRecord, appendix};
 use crate::sys::blob::Blob;
 use serde::{Deserialize, Serialize};
-use std::io::{self, BufReader, Read, Write};
+use std::io::{self, BufReader, Read};
+use std::ops::Range;
 
 /// An appendix of any size may expand to this much, besides what is allowed for each of its bytes.
 const BASE_APPENDIX_BUDGET: u64 = 16 << 20;
@@ -25,6 +26,27 @@ pub(crate) struct Appendix {
     /// The size of the header's table of build IDs without the entries that we added to its end.
     pub build_ids_size: Option<usize>,
     pub findings: Findings,
+    /// The recording's time by the wall clock. It is stored ahead of the rest, where [`stated_span`] finds it quickly.
+    #[serde(skip_serializing)]
+    pub span: Option<Range<i64>>,
+}
+
+/// The time that an injected file covers, in nanoseconds since the epoch. This reads only a few bytes of it.
+pub(crate) fn stated_span(file: &Blob) -> Option<Range<i64>> {
+    const LARGEST_FRAME: u64 = 256;
+    let (_, content) = appendix::split(file).ok()??;
+    let start = content.read(0, content.len().min(LARGEST_FRAME)).ok()?;
+    let frame = zstd::Decoder::with_buffer(&start[..]).ok()?.single_frame();
+    serde_json::from_reader::<_, Appendix>(frame.take(LARGEST_FRAME))
+        .ok()?
+        .span
+}
+
+fn write_frame(value: &impl Serialize, out: &mut Vec<u8>) -> io::Result<()> {
+    let mut compressor = zstd::bulk::Compressor::new(zstd::DEFAULT_COMPRESSION_LEVEL)?;
+    compressor.include_checksum(true)?;
+    out.extend(compressor.compress(&serde_json::to_vec(value)?)?);
+    Ok(())
 }
 
 impl Appendix {
@@ -33,10 +55,12 @@ impl Appendix {
         if self.journals.iter().all(Journal::is_empty) && self.findings.is_empty() {
             return Ok(Vec::new());
         }
-        let mut encoder = zstd::Encoder::new(Vec::new(), zstd::DEFAULT_COMPRESSION_LEVEL)?;
-        encoder.include_checksum(true)?;
-        encoder.write_all(&serde_json::to_vec(self)?)?;
-        encoder.finish()
+        let mut content = Vec::new();
+        if let Some(span) = &self.span {
+            write_frame(&serde_json::json!({ "span": span }), &mut content)?;
+        }
+        write_frame(self, &mut content)?;
+        Ok(content)
     }
 
     /// Those that `content` has. The last one of a stream that was cut may not be there whole, and is left out.
@@ -89,6 +113,7 @@ pub(super) fn restore(name: &str, files: Vec<Blob>) -> io::Result<Original> {
     let Some((main, others)) = files.split_first() else {
         return Err(invalid("it has no files"));
     };
+    header::check_is_alone(main)?;
     let undone = undo_files(main, others);
     as_it_stands_if_damaged(name, undone, files)
 }
@@ -192,6 +217,9 @@ fn undo(main: RewrittenFile, others: &[Blob], skipped: u64) -> io::Result<Origin
 
     let mut findings = Findings::default();
     for appendix in appendices {
+        if appendix.span.is_some() {
+            continue;
+        }
         if appendix.journals.len() != parts.len() {
             return Err(invalid(
                 "files have been added to its directory or removed from it",

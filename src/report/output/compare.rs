@@ -1,6 +1,7 @@
 //! Compares two profiles by function name, for `--baseline`.
 
 use super::columns::columns;
+use super::notes;
 use super::view::View;
 use super::{Format, flamegraph, folded, json, rank};
 use crate::base::error::invalid;
@@ -140,6 +141,9 @@ fn write_table(sides: &[Side<'_>; 2], view: &View, out: &mut dyn Write) -> io::R
             "# {role}: {samples} of event '{event}' in {}",
             side.name
         )?;
+        if let Some(coverage) = notes::coverage(side.profile) {
+            writeln!(out, "#   recorded {coverage}")?;
+        }
     }
     let numeric = ["# Change", "Baseline", "Now"];
     let mut lines = vec![view.headings_after(&numeric)];
@@ -170,7 +174,9 @@ fn write_json(sides: &[Side<'_>; 2], view: &View, out: &mut dyn Write) -> io::Re
         "event": current.total().name,
         "baseline_samples": baseline.total().kept.samples,
         "samples": current.total().kept.samples,
-        "rows": rows,
+        "baseline_span": json::span(baseline.profile),
+    "span": json::span(current.profile),
+    "rows": rows,
     });
     writeln!(out, "{report}")
 }

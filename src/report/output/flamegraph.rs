@@ -4,6 +4,7 @@
 //! leave nothing there but its own tip.
 
 use super::folded;
+use super::notes;
 use super::view::View;
 use crate::base::error::invalid;
 use crate::report::profile::Profile;
@@ -16,7 +17,7 @@ pub(super) const NARROWEST: f64 = 0.01;
 pub(super) fn write(profile: &Profile, view: &View, out: &mut dyn Write) -> io::Result<()> {
     let mut stacks = Vec::new();
     folded::write(profile, view, &mut stacks)?;
-    draw(&view.title, None, &stacks, out)
+    draw(&view.title, notes::coverage(profile), &stacks, out)
 }
 
 /// Draws folded stacks. If the lines have two counts, the second gives the width and their difference the colour.

@@ -3,6 +3,7 @@
 use super::key::SortKey;
 use super::rank;
 use super::view::View;
+use crate::report::clock;
 use crate::report::profile::{CallerTotals, CutTotal, Location, Profile, WeightedStack};
 use serde_json::{Map, Value, json};
 use std::io::{self, Write};
@@ -16,11 +17,23 @@ pub(super) fn write(profile: &Profile, view: &View, out: &mut dyn Write) -> io::
     let report = json!({
         "samples": samples,
         "lost": profile.lost,
+    "recordings": profile.recordings,
+    "span": span(profile),
         "events": events(profile, view),
         "frames": profile.locations.iter().map(frame).collect::<Vec<_>>(),
     });
     serde_json::to_writer(&mut *out, &report)?;
     writeln!(out)
+}
+
+/// When the profile was recorded, or null.
+pub(super) fn span(profile: &Profile) -> Value {
+    match &profile.span {
+        Some(span) => {
+            json!({ "since": clock::rfc3339(span.start), "until": clock::rfc3339(span.end) })
+        }
+        None => Value::Null,
+    }
 }
 
 fn events(profile: &Profile, view: &View) -> Vec<Value> {

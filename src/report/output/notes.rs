@@ -5,6 +5,7 @@ use crate::base::debug_advice::DebugAdvisor;
 use crate::base::packaging::Packaging;
 use crate::base::proof::HOW_TO_PROVE;
 use crate::base::text::count;
+use crate::report::clock;
 use crate::report::profile::{CallerTotals, CutTotal, Profile, Weight};
 use rustc_hash::FxHashMap;
 use std::io::{self, Write};
@@ -13,6 +14,14 @@ use std::io::{self, Write};
 const MOST_CAUSES: usize = 10;
 /// Functions without symbols are mentioned only if they have at least this percentage.
 const NOTABLE_NAMELESS: f64 = 0.5;
+
+/// When the profile was recorded and in how many files, as far as either is worth saying.
+pub(super) fn coverage(profile: &Profile) -> Option<String> {
+    let span = profile.span.as_ref().map(clock::shown_span);
+    let files = (profile.recordings > 1).then(|| format!("in {} files", profile.recordings));
+    let parts: Vec<String> = span.into_iter().chain(files).collect();
+    (!parts.is_empty()).then(|| parts.join(", "))
+}
 
 pub(super) fn write_heading(
     profile: &Profile,
@@ -26,6 +35,9 @@ pub(super) fn write_heading(
         "# {samples} of event '{}', {} lost",
         total.name, profile.lost
     )?;
+    if let Some(coverage) = coverage(profile) {
+        writeln!(out, "# Recorded {coverage}")?;
+    }
     if total.kept.samples < total.weight.samples {
         writeln!(
             out,

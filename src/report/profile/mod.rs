@@ -4,7 +4,7 @@
 //! [`WeightedStack`] has a [`SampleContext`] that says who was running, a [`Location`] for each frame, and a
 //! [`Weight`] that says how much was sampled there. If its outer callers are missing, a [`Cut`] says why.
 //!
-//! - [`build`] makes a profile from a recording.
+//! - [`build`] makes a profile from a recording, and a [`ProfileSum`] makes one of several.
 //! - [`times`] and [`filter`] choose the samples that the user has asked for.
 
 pub(crate) mod build;
@@ -13,6 +13,7 @@ mod context;
 pub(crate) mod filter;
 mod location;
 mod stacks;
+mod sum;
 pub(crate) mod times;
 mod weight;
 
@@ -25,12 +26,15 @@ pub(crate) use location::{Location, LocationId};
 use stacks::StackList;
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::ops::RangeInclusive;
+pub(crate) use sum::ProfileSum;
 pub(crate) use weight::Weight;
 
 /// A set that numbers its values in the order in which they were first inserted.
 pub(crate) type FxIndexSet<T> = indexmap::IndexSet<T, rustc_hash::FxBuildHasher>;
 
+#[derive(Default)]
 pub(crate) struct Profile {
     /// The recording's events. Wherever a function takes an `event`, that is an index into this list.
     pub events: Vec<EventTotal>,
@@ -51,6 +55,10 @@ pub(crate) struct Profile {
     pub started: i64,
     /// How long the profiled time is, in nanoseconds.
     pub duration: i64,
+    /// The profiled time in nanoseconds since the epoch, if each recording's clock can be related to the wall clock.
+    pub span: Option<Range<i64>>,
+    /// How many recordings it is the sum of.
+    pub recordings: usize,
 }
 
 /// An event, such as `cycles`, and how much of it was sampled.
@@ -261,12 +269,7 @@ impl Profile {
             contexts: contexts.into_iter().collect(),
             stacks,
             has_callers: true,
-            picked: None,
-            has_cuts: false,
-            lost: 0,
-            times: None,
-            started: 0,
-            duration: 0,
+            ..Self::default()
         }
     }
 }

@@ -82,8 +82,8 @@ impl StackList {
 
 /// Each distinct stack once, with the sum of its weights.
 #[derive(Default)]
-struct StackSums {
-    stacks: StackList,
+pub(super) struct StackSums {
+    pub stacks: StackList,
     slots: HashTable<StackSlot>,
 }
 
@@ -105,7 +105,7 @@ impl StackSums {
         }
     }
 
-    fn add(&mut self, words: &[u32], weight: Weight) {
+    pub fn add(&mut self, words: &[u32], weight: Weight) {
         let hash = FxBuildHasher.hash_one(words) as u32;
         let known = self.slots.find(widen(hash), |slot| {
             slot.hash == hash && self.stacks.get(slot.index as usize) == words

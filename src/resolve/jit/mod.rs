@@ -21,6 +21,7 @@ use crate::base::text::Name;
 use crate::perfdata::recording::findings::{FoundJitFunction, JitOwner};
 use crate::perfdata::recording::timeline::{AddressSpaceId, Hit, MapId};
 use crate::perfdata::recording::{Cursor, JitIndex};
+use crate::runtimes::GrowingMaps;
 use crate::runtimes::{FunctionRef, JitCode, Owner};
 use crate::symbols::Binary;
 use crate::symbols::mapped_binary::MappedBinary;
@@ -66,8 +67,22 @@ pub(super) struct Jits {
     brought_listed_code: RefCell<FxHashMap<(AddressSpaceId, MapId), bool>>,
     advice: RefCell<FxHashMap<AddressSpaceId, advice::Advice>>,
     perf_may_misread_map: RefCell<FxHashMap<AddressSpaceId, bool>>,
-    /// A stream's last samples come after their process has gone, so these are never forgotten.
+    /// A stream's last samples come after their process has gone, so these stay until it is released.
     snapshots: RefCell<FxHashMap<AddressSpaceId, Vec<Rc<IndexedSnapshot>>>>,
+    maps: RefCell<ReadMaps>,
+}
+
+/// The perf maps that have been read, so that the next reading need take only their new lines.
+#[derive(Default)]
+pub(crate) struct ReadMaps(FxHashMap<MapWriter, GrowingMaps>);
+
+/// One program of one process, with the clock that its lines' times were converted to.
+#[derive(PartialEq, Eq, Hash)]
+struct MapWriter {
+    process: ProcessId,
+    boot: String,
+    since: u64,
+    clock: Option<i32>,
 }
 
 impl Jits {
@@ -75,8 +90,17 @@ impl Jits {
     pub fn forget(&mut self) {
         *self = Self {
             snapshots: std::mem::take(&mut self.snapshots),
+            maps: std::mem::take(&mut self.maps),
             ..Self::default()
         };
+    }
+
+    /// Drops what was kept for an address space that has ended.
+    pub fn release(&mut self, space: AddressSpaceId, since: u64) {
+        for snapshot in self.snapshots.get_mut().remove(&space).unwrap_or_default() {
+            let maps = &mut self.maps.get_mut().0;
+            maps.retain(|writer, _| writer.process != snapshot.process.id || writer.since != since);
+        }
     }
 }
 
@@ -126,6 +150,22 @@ impl Resolver<'_> {
     /// Looks up addresses, JIT code included.
     pub fn cursor(&self) -> Cursor<'_> {
         Cursor::with_jit(self.timeline(), self)
+    }
+
+    /// Whether any JIT's log has been read since the last [`Self::catch_up`].
+    pub fn has_read_jit_logs(&self) -> bool {
+        self.jits.of_spaces.borrow().values().any(Option::is_some)
+    }
+
+    /// The maps that this recording has needed, for the next file of the same session.
+    pub fn into_read_maps(self) -> ReadMaps {
+        let mut maps = self.jits.maps.take();
+        maps.0.retain(|_, maps| maps.is_in_use());
+        maps
+    }
+
+    pub fn resume_maps(&mut self, maps: ReadMaps) {
+        self.jits.maps = maps.into();
     }
 
     fn id_of(&self, function: Function) -> MapId {

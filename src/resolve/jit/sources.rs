@@ -1,5 +1,6 @@
 //! Which logs speak of which address space: its own, those of the processes that forked it, and its sandbox's.
 
+use super::MapWriter;
 use crate::base::id::{Pid, ProcessId};
 use crate::base::mapping::is_jit_marker;
 use crate::base::scan::Scan;
@@ -7,6 +8,7 @@ use crate::perfdata::record::Mmap;
 use crate::perfdata::recording::timeline::AddressSpaceId;
 use crate::resolve::Resolver;
 use crate::resolve::clocks::Moment;
+use crate::resolve::evidence::SnapshotSource;
 use crate::resolve::indexed::IndexedSnapshot;
 use crate::runtimes::{Completeness, Inherited, JitCode, Log, LogScope};
 use crate::sys::clock::ticks_to_nanos;
@@ -26,6 +28,8 @@ struct LogWriter {
     has_our_clock: bool,
     listing: Completeness,
     inherited: Option<Inherited>,
+    /// This is set if the maps that were read of it before can be taken up again.
+    identity: Option<MapWriter>,
 }
 
 /// Whether two logs are readings of one file, of which the later may have more.
@@ -88,6 +92,7 @@ impl Resolver<'_> {
             has_our_clock: true,
             listing: self.listing(id, &snapshots, &logs),
             inherited,
+            identity: self.map_writer(id, &snapshots),
         };
         self.read(logs, writer)
     }
@@ -209,6 +214,7 @@ impl Resolver<'_> {
             has_our_clock: true,
             listing: Completeness::Complete,
             inherited,
+            identity: None,
         };
         let code = self.read(logs, writer);
         let mut known = self.jits.of_ancestors.borrow_mut();
@@ -249,6 +255,7 @@ impl Resolver<'_> {
             has_our_clock: false,
             listing: Completeness::Complete,
             inherited: None,
+            identity: self.map_writer(id, &snapshots),
         };
         self.read(logs, writer)
     }
@@ -276,7 +283,41 @@ impl Resolver<'_> {
             of_ours: &of_ours,
             of_monotonic: &of_monotonic,
         };
-        JitCode::new(logs, &scope, writer.inherited)
+        let Some(identity) = writer.identity else {
+            return JitCode::new(logs, &scope, writer.inherited);
+        };
+        let mut maps = self
+            .jits
+            .maps
+            .borrow_mut()
+            .0
+            .remove(&identity)
+            .unwrap_or_default();
+        let code = JitCode::resumed(logs, &scope, writer.inherited, &mut maps);
+        self.jits.maps.borrow_mut().0.insert(identity, maps);
+        code
+    }
+
+    /// Without address randomization, the times of a map's lines depend on what else is in the recording.
+    fn map_writer(
+        &self,
+        id: AddressSpaceId,
+        snapshots: &[Rc<IndexedSnapshot>],
+    ) -> Option<MapWriter> {
+        let snapshot = snapshots.first()?;
+        if self.session.window.is_none() || self.is_randomized(id) == Some(false) {
+            return None;
+        }
+        let boot = match &snapshot.from {
+            SnapshotSource::Stored { boot } => boot,
+            SnapshotSource::Live => &self.evidence.machine().boot.id,
+        };
+        Some(MapWriter {
+            process: snapshot.process.id,
+            boot: boot.clone(),
+            since: self.timeline().space(id).since,
+            clock: self.clock(),
+        })
     }
 
     /// What the user gave with `--merge`. A file's time means nothing for another machine's recording.

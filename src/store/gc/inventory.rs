@@ -82,6 +82,9 @@ impl Inventory {
             for name in [KALLSYMS, MODULES] {
                 if let Some(file) = stored_file(directory.join(name)) {
                     inventory.kernel_bytes += file.size;
+                    if *directory == store.boot_directory() {
+                        inventory.running_kernel_bytes += file.size;
+                    }
                 }
             }
         }

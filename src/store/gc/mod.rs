@@ -7,7 +7,7 @@ mod inventory;
 mod rules;
 
 pub(crate) use inventory::measure;
-pub(crate) use rules::Policy;
+pub(crate) use rules::{CrowdedOut, Need, Policy, size_after_pruning};
 
 use super::handle::Store;
 use super::layout::{
@@ -17,7 +17,7 @@ use super::objects::link_target;
 use super::perf_cache::{BINARY, OURS, PATHS, PerfCache, SYMBOLS};
 use super::perf_map;
 use crate::base::error::{Context, Result};
-use crate::base::id::{BuildId, ProcessId, Stamp};
+use crate::base::id::{BuildId, Stamp};
 use crate::symbols::elf::write::SUPPLEMENT;
 use crate::sys::atomic::TEMP_PREFIX;
 use crate::sys::scratch;
@@ -28,6 +28,7 @@ use serde::Serialize;
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 /// What pruning did, or would do in a dry run.
 #[derive(Default, Serialize)]
@@ -35,9 +36,9 @@ pub(crate) struct Pruned {
     pub removed: Vec<PathBuf>,
     pub freed_bytes: u64,
     pub store_bytes: u64,
-    /// The running processes that there was no room for.
+    /// The files of running processes that there was no room for.
     #[serde(skip)]
-    pub crowded_out: Vec<ProcessId>,
+    pub crowded_out: Vec<CrowdedOut>,
 }
 
 /// Prunes the store, our maps of dead processes and, if given, our entries in perf's cache.
@@ -45,7 +46,7 @@ pub(crate) fn prune(store: &Store, cache: Option<&PerfCache>, policy: Policy) ->
     let mut pruner = Pruner::new(policy);
     if store.exists() {
         let _lock = store.lock_exclusive().context(|| store.failure())?;
-        pruner.prune_store(store);
+        pruner.prune_store(store, None);
     }
     pruner.prune_maps(store);
     if let Some(cache) = cache {
@@ -54,6 +55,19 @@ pub(crate) fn prune(store: &Store, cache: Option<&PerfCache>, policy: Policy) ->
     if !policy.dry_run {
         scratch::sweep(&std::env::temp_dir());
     }
+    Ok(pruner.pruned)
+}
+
+/// Prunes the store so that it stays within `max_size` with what is needed, if it can be pruned that far.
+pub(super) fn make_room(store: &Store, need: &Need, max_size: u64) -> Result<Pruned> {
+    let mut pruner = Pruner::new(Policy {
+        max_age: Duration::MAX,
+        max_size,
+        map_age: Duration::MAX,
+        dry_run: false,
+    });
+    let _lock = store.lock_exclusive().context(|| store.failure())?;
+    pruner.prune_store(store, Some(need));
     Ok(pruner.pruned)
 }
 
@@ -102,7 +116,7 @@ impl Pruner {
     }
 
     /// The caller holds the store's lock.
-    fn prune_store(&mut self, store: &Store) {
+    fn prune_store(&mut self, store: &Store, need: Option<&Need>) {
         let boots = boot_directories(store);
         for directory in [store.root.join(OBJECTS), store.root.join(TABLES)]
             .iter()
@@ -111,7 +125,14 @@ impl Pruner {
             self.remove_temporary_files(directory);
         }
         let policy = self.policy;
-        let mut left = policy.apply(Inventory::read(store, &boots), |file| self.remove(file));
+        let inventory = Inventory {
+            need: need.cloned(),
+            ..Inventory::read(store, &boots)
+        };
+        if need.is_some() && inventory.least_size() > policy.max_size {
+            return;
+        }
+        let mut left = policy.apply(inventory, |file| self.remove(file));
         for directory in &boots {
             self.prune_stub_lists(directory);
         }
@@ -120,8 +141,10 @@ impl Pruner {
                 self.prune_unused_boot(store, directory, &mut left);
             }
         }
+        left.subtract(need.map_or(0, |need| need.new_bytes));
         if !policy.dry_run {
             self.prune_index(store, &left);
+            store.note_size(left.size);
         }
         self.pruned.store_bytes = left.size;
         self.pruned.crowded_out = left.crowded_out;

@@ -8,6 +8,8 @@
 //! 4. those of running processes, largest first, so that one process cannot push out all the others.
 //!
 //! The second and the third also go once they are too old. An object goes with the last snapshot that needs it.
+//!
+//! To make room for a [`Need`], the fourth go only if they are larger than that, and only as far as it takes.
 
 use crate::base::id::{Digest, ProcessId};
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -22,6 +24,43 @@ pub(crate) struct Policy {
     /// How long the map of a dead process is kept.
     pub map_age: Duration,
     pub dry_run: bool,
+}
+
+/// Pruning reads every snapshot, so it frees a tenth of the limit at once.
+pub(crate) fn size_after_pruning(max_size: u64) -> u64 {
+    max_size / 10 * 9
+}
+
+/// What a writer is about to add.
+#[derive(Clone, Default)]
+pub(crate) struct Need {
+    /// The snapshot, the directory of logs or the other file that it is for.
+    pub path: PathBuf,
+    pub process: Option<ProcessId>,
+    pub new_bytes: u64,
+    /// The size of that file with its objects, once it is written.
+    pub total_bytes: u64,
+    /// Those of its objects that are stored already, and so must stay.
+    pub objects: Vec<Digest>,
+}
+
+impl Need {
+    /// For one new file that belongs to no running process.
+    pub fn of_file(path: PathBuf, size: u64) -> Self {
+        Self {
+            path,
+            new_bytes: size,
+            total_bytes: size,
+            ..Self::default()
+        }
+    }
+}
+
+/// A file that there is no room for.
+pub(crate) struct CrowdedOut {
+    pub path: PathBuf,
+    /// The running process that it is about.
+    pub process: Option<ProcessId>,
 }
 
 /// A file that pruning may remove. The directory of a process's JIT logs counts as one file.
@@ -51,6 +90,10 @@ pub(super) struct Inventory {
     pub unreadable: Vec<ProcessFile>,
     /// The bytes of each boot's kernel symbols and modules.
     pub kernel_bytes: u64,
+    /// Those of them that are the running kernel's.
+    pub running_kernel_bytes: u64,
+    /// What room is being made for.
+    pub need: Option<Need>,
 }
 
 impl Inventory {
@@ -65,7 +108,42 @@ impl Inventory {
             .values()
             .chain(&self.tables)
             .chain(of_processes);
-        self.kernel_bytes + files.map(|file| file.size).sum::<u64>()
+        self.kernel_bytes + self.new_bytes() + files.map(|file| file.size).sum::<u64>()
+    }
+
+    fn new_bytes(&self) -> u64 {
+        self.need.as_ref().map_or(0, |need| need.new_bytes)
+    }
+
+    fn needed_objects(&self) -> &[Digest] {
+        self.need.as_ref().map_or(&[], |need| &need.objects)
+    }
+
+    /// Whether a running process's file stays whatever the size, since it is no larger than the one that needs the room.
+    fn is_spared(&self, owned: &ProcessFile) -> bool {
+        let Some(need) = &self.need else {
+            return false;
+        };
+        let is_no_larger = size_with_objects(owned, &self.objects) <= need.total_bytes;
+        owned.file.path == need.path || (owned.running.is_some() && is_no_larger)
+    }
+
+    /// The size of the store with what is needed, if all goes that may go.
+    pub fn least_size(&self) -> u64 {
+        let mut size = self.running_kernel_bytes + self.new_bytes();
+        let mut needed: FxHashSet<&Digest> = self.needed_objects().iter().collect();
+        let spared = self
+            .process_files
+            .iter()
+            .filter(|owned| self.is_spared(owned));
+        for owned in spared.chain(&self.unreadable) {
+            size += owned.file.size;
+            needed.extend(&owned.objects);
+        }
+        for digest in needed {
+            size += self.objects.get(digest).map_or(0, |object| object.size);
+        }
+        size
     }
 
     /// How many snapshots need each object.
@@ -75,6 +153,9 @@ impl Inventory {
             for &digest in &owned.objects {
                 *users.entry(digest).or_default() += 1;
             }
+        }
+        for &digest in self.needed_objects() {
+            *users.entry(digest).or_default() += 1;
         }
         users
     }
@@ -106,8 +187,8 @@ pub(super) struct Remainder {
     pub objects: FxHashSet<Digest>,
     /// The directories that still have a process's file.
     directories_in_use: FxHashSet<PathBuf>,
-    /// The running processes that there was no room for.
-    pub crowded_out: Vec<ProcessId>,
+    /// The files of running processes that there was no room for.
+    pub crowded_out: Vec<CrowdedOut>,
 }
 
 impl Remainder {
@@ -155,19 +236,31 @@ impl Policy {
                 }
             }
         }
+        let goal = match inventory.need {
+            Some(_) => size_after_pruning(self.max_size),
+            None => self.max_size,
+        };
         for table in &inventory.tables {
-            if table.age >= self.max_age || left.size > self.max_size {
+            if table.age >= self.max_age || left.size > goal {
                 left.subtract(remove(table));
             }
         }
         for owned in &inventory.process_files {
-            let has_expired = owned.running.is_none() && owned.file.age >= self.max_age;
-            if !has_expired && left.size <= self.max_size {
+            let goes = match owned.running {
+                Some(_) => left.size > self.max_size,
+                None => left.size > goal || owned.file.age >= self.max_age,
+            };
+            if !goes || inventory.is_spared(owned) {
                 left.keep(&owned.file);
                 continue;
             }
             left.subtract(remove(&owned.file));
-            left.crowded_out.extend(owned.running);
+            if owned.running.is_some() {
+                left.crowded_out.push(CrowdedOut {
+                    path: owned.file.path.clone(),
+                    process: owned.running,
+                });
+            }
             for digest in &owned.objects {
                 let count = users.entry(*digest).or_default();
                 *count = count.saturating_sub(1);
@@ -267,6 +360,7 @@ mod tests {
             ],
             unreadable: Vec::new(),
             kernel_bytes: 5,
+            ..Inventory::default()
         }
     }
 
@@ -316,7 +410,11 @@ mod tests {
                 "{max_size}: {removed}"
             );
             assert_eq!(left.size, size);
-            let pids: Vec<_> = left.crowded_out.iter().map(|id| id.pid).collect();
+            let pids: Vec<_> = left
+                .crowded_out
+                .iter()
+                .map(|file| file.process.unwrap().pid)
+                .collect();
             assert_eq!(pids, crowded_out);
             assert_eq!(left.is_in_use("boot".as_ref()), max_size != 0);
         }
@@ -386,5 +484,37 @@ mod tests {
                 "{target:?}"
             );
         }
+    }
+
+    fn needing(new_bytes: u64, objects: &[&str]) -> Inventory {
+        let need = Need {
+            objects: objects.iter().map(|name| digest(name)).collect(),
+            ..Need::of_file("boot/new".into(), new_bytes)
+        };
+        Inventory {
+            need: Some(need),
+            ..inventory()
+        }
+    }
+
+    #[test]
+    fn room_is_made_at_the_cost_of_a_running_process_only_for_a_smaller_one() {
+        let ended = "unused old-table new-table old-ended cron new-ended";
+        let (removed, left) = prune(policy(NEVER, 400), needing(70, &[]), "none");
+        assert_eq!((&*removed, left.size), (ended, 395));
+        let (removed, _) = prune(policy(NEVER, 400), needing(80, &[]), "none");
+        assert_eq!(removed, format!("{ended} large-running db db-debug"));
+
+        assert_eq!(needing(80, &[]).least_size(), 80);
+        assert_eq!(needing(310, &[]).least_size(), 310 + 320);
+    }
+
+    #[test]
+    fn an_object_that_the_new_snapshot_needs_is_not_pruned_for_it() {
+        let (removed, _) = prune(policy(NEVER, 500), needing(10, &["unused", "cron"]), "none");
+        assert_eq!(
+            removed,
+            "old-table new-table old-ended new-ended large-running db db-debug"
+        );
     }
 }

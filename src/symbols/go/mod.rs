@@ -19,7 +19,6 @@ pub(super) mod unwind;
 use super::source::{ElfFunction, Inputs, NameSource};
 use pointers::Pointers;
 use table::Pclntab;
-pub(crate) use table::may_be_go;
 
 pub(super) fn functions(inputs: &Inputs<'_>) -> Vec<ElfFunction<'static>> {
     let Some(table) = Pclntab::find(&Pointers::new(inputs.elf)) else {

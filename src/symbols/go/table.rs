@@ -416,7 +416,7 @@ impl Pclntab {
 }
 
 /// Go's linker leaves sections of its own. A file that has lost its section headers could be anything.
-pub(crate) fn may_be_go(elf: &Elf) -> bool {
+fn may_be_go(elf: &Elf) -> bool {
     let is_marked = elf
         .sections
         .iter()

@@ -19,6 +19,16 @@ const ENTRY_SIZE: usize = 21;
 const CHECKSUM_SIZE: usize = 4;
 
 impl SymbolTable {
+    /// How many bytes [`Self::encode`] writes.
+    pub fn encoded_size(&self) -> u64 {
+        let names: u64 = self
+            .entries
+            .iter()
+            .map(|entry| u64::from(entry.name_len))
+            .sum();
+        COUNT_SIZE + (self.entries.len() * ENTRY_SIZE + CHECKSUM_SIZE) as u64 + names
+    }
+
     pub fn encode(&self, out: &mut impl Write) -> io::Result<()> {
         let mut checksum = Hasher::new();
         let mut bytes = (self.entries.len() as u64).to_le_bytes().to_vec();

@@ -18,6 +18,7 @@ pub(super) fn table(bytes: &[u8]) {
     let mut encoded = Vec::new();
     table.encode(&mut encoded).unwrap();
     assert_eq!(encoded, bytes);
+    assert_eq!(table.encoded_size(), bytes.len() as u64);
 }
 
 pub(super) fn snapshot(bytes: &[u8]) {

@@ -195,5 +195,5 @@ impl Evidence for Simulated<'_> {
         Vec::new()
     }
 
-    fn forget(&mut self) {}
+    fn forget(&self) {}
 }

@@ -26,6 +26,7 @@ use evidence::Simulated;
 use perf::our_time;
 use rayon::prelude::*;
 use std::collections::BTreeMap;
+use std::rc::Rc;
 use story::{FinishedRecording, Story};
 
 /// What became of the samples of some histories.
@@ -86,7 +87,7 @@ fn try_history(seed: u64) -> Outcomes {
     let mut story = dice::invent_story(seed);
     let FinishedRecording { perf, session } = story.recording.take().unwrap();
     let recording_end = session.window.map_or(0, |(_, last)| our_time(last));
-    let resolver = Resolver::new(session, Simulated::new(&story.world, &story.cache));
+    let resolver = Resolver::new(session, Rc::new(Simulated::new(&story.world, &story.cache)));
     let choice = Planner::default().choose(&resolver, usage(&resolver).as_ref(), ReadWhere::Here);
     let timeline = resolver.timeline();
 

@@ -1,8 +1,9 @@
 //! The scans that take long, which run one at a time on a thread of their own.
 //!
 //! A program may copy its text to anonymous memory, as Node does for huge pages. A whole scan compares that copy with
-//! the file, which takes a second on a busy machine. Meanwhile other processes would start and end unseen, and take
-//! their JIT logs with them. So the tracker's own scans skip such a copy, and the whole scan is made here.
+//! the file, which takes a second on a busy machine. The search of a sandbox's root for a page of code takes longer
+//! still. Meanwhile perf would not start, or other processes would start and end unseen, and take their JIT logs with
+//! them. So the tracker's own scans skip that work, and the whole scan is made here.
 
 use crate::base::error::Result;
 use crate::capture::env::Env;

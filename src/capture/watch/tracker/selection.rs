@@ -13,6 +13,9 @@ use std::time::{Duration, Instant};
 /// The shortest time between two look-ups of the selected containers.
 const CONTAINER_LOOKUP_PAUSE: Duration = Duration::from_millis(10);
 
+/// For how long the first scans may hold up a recording.
+const LONGEST_DELAY: Duration = Duration::from_millis(300);
+
 impl Tracker<'_> {
     /// Never selects this child of ours, and selects its descendants if they are `wanted`.
     pub fn follow_children_of(&mut self, pid: Pid, wanted: bool) {
@@ -23,17 +26,32 @@ impl Tracker<'_> {
 
     /// Selects these processes, and scans them at once.
     pub fn add(&mut self, processes: &[Process]) {
-        self.add_with(processes, Scanner::default());
+        self.add_with(processes, &mut Scanner::default());
     }
 
-    fn add_with(&mut self, processes: &[Process], mut scanner: Scanner) {
+    /// Selects these processes without holding up a recording. What takes long is scanned beside it.
+    pub fn add_quickly(&mut self, processes: &[Process]) {
+        let deadline = Instant::now() + LONGEST_DELAY;
+        let mut scanner = Scanner::quick();
+        for process in processes {
+            if Instant::now() < deadline {
+                self.add_with(std::slice::from_ref(process), &mut scanner);
+            } else {
+                self.track(process);
+                self.due.insert(process.slot, deadline);
+            }
+        }
+        self.comparisons.begin_next();
+    }
+
+    fn add_with(&mut self, processes: &[Process], scanner: &mut Scanner) {
         let options = SaveOptions {
             keep_if_unchanged: false,
             write_map: self.writes_maps,
         };
         for process in processes {
             self.track(process);
-            self.scan(process.slot, &mut scanner, options);
+            self.scan(process.slot, scanner, options);
         }
     }
 
@@ -111,7 +129,7 @@ impl Tracker<'_> {
                 new.extend(first.descendants());
             }
         }
-        self.add_with(&new, Scanner::quick());
+        self.add_with(&new, &mut Scanner::quick());
         self.containers_found_at = Instant::now();
         self.containers = containers;
     }

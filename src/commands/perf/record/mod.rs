@@ -2,7 +2,8 @@
 //!
 //! [`RecordedProcesses`] works out which processes perf will sample, so that they are the ones that are scanned.
 //! [`PerfRunner`] starts perf and runs the tracker until perf ends. A recording that goes to standard output is
-//! rewritten on its way there, by [`output`]. Files are rewritten in place afterwards.
+//! rewritten on its way there, by [`output`]. Files are rewritten in place afterwards, and [`unfinished`] deals
+//! with those that Ctrl-C leaves.
 //!
 //! The `record` of perf's other commands goes the same way. That of `sched` has one more step, in [`sched`].
 
@@ -10,6 +11,7 @@ mod output;
 mod processes;
 mod sched;
 mod tracepoints;
+mod unfinished;
 
 use super::arguments::Arguments;
 use super::invocation::Invocation;
@@ -20,6 +22,7 @@ use crate::base::id::Pid;
 use crate::base::log;
 use crate::base::text::count;
 use crate::capture::env::Env;
+use crate::capture::evidence::Resolvers;
 use crate::capture::watch::{self, Tracker, Upkeep, WHILE_RECORDING};
 use crate::commands::{Outcome, catch_signals};
 use crate::inject::{self, Route, launch};
@@ -29,11 +32,11 @@ use crate::sys::clock;
 use crate::sys::process::Signals;
 use output::{PipedOutput, files_written_since, pass_through};
 use processes::RecordedProcesses;
-use sched::SchedSelection;
-use std::fs;
 use std::os::fd::AsFd;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::{Child, Command, ExitStatus, Stdio};
+use std::time::Duration;
+use unfinished::Unfinished;
 
 /// A file's times come from a coarse clock, which lags behind the wall clock by up to a tick.
 const FILE_TIME_LAG: i64 = clock::SECOND / 50;
@@ -59,35 +62,57 @@ pub(super) fn run(env: &Env, selector: Selector, mut perf: Invocation) -> Result
     };
     let selector = std::mem::take(&mut recorded.selector);
     let processes = std::mem::take(&mut recorded.running);
-    let upkeep = Upkeep::default();
-    let exit = watch::with_tracker(env, selector, upkeep, WHILE_RECORDING, |tracker| {
-        tracker.listen(&processes, runner.samples_workload);
-        tracker.add(&processes);
-        drop(processes);
-        runner.run_until_started(tracker, &mut perf)
-    });
     let started = runner.started;
-    let files = files_written_since(&output, started);
-    // This comes before any error is returned, so that no file is left with the events of other processes.
-    if let Some(selection) = &mut recorded.sched {
-        limit_files(selection, &files)?;
-    }
-    let exit = exit?;
+    let unfinished = Unfinished::new(
+        &output,
+        started,
+        recorded.members.clone(),
+        recorded.sched.take(),
+    );
+    std::thread::scope(|scope| {
+        // Once perf has ended, a further Ctrl-C ends us too.
+        let mut interruptible = None;
+        let exit = watch::with_tracker(
+            env,
+            selector,
+            Upkeep::default(),
+            WHILE_RECORDING,
+            |tracker| {
+                tracker.listen(&processes, runner.samples_workload);
+                tracker.add_quickly(&processes);
+                drop(processes);
+                let exit = runner.run_until_started(tracker, &mut perf);
+                interruptible = signals
+                    .end_at_next_request(scope, Duration::ZERO, || unfinished.abandon(env))
+                    .ok();
+                exit
+            },
+        );
+        // This comes before any error is returned, so that no file is left with the events of other processes.
+        unfinished.limit_to_selected_tasks()?;
+        let exit = exit?;
 
-    // Under sudo, perf has added directories that root owns to a user's cache.
-    if let Ok(cache) = env.cache.create() {
-        _ = cache.give_subdirectories();
-    }
-    if let Err(error) = exit.piped {
-        if exit.status.success() {
-            return Err(error);
+        // Under sudo, perf has added directories that root owns to a user's cache.
+        if let Ok(cache) = env.cache.create() {
+            _ = cache.give_subdirectories();
         }
-        if error.kind != ErrorKind::BrokenPipe {
-            log::error(&error);
+        if let Err(error) = exit.piped {
+            if exit.status.success() {
+                return Err(error);
+            }
+            if error.kind != ErrorKind::BrokenPipe {
+                log::error(&error);
+            }
         }
-    }
-    inject_files(env, &files, &recorded, started, perf.arguments.has(QUIET));
-    Ok(Outcome::ChildExited(exit.status))
+        inject_files(
+            env,
+            &unfinished,
+            &recorded,
+            started,
+            perf.arguments.has(QUIET),
+        );
+        Ok(Outcome::ChildExited(exit.status))
+    })
 }
 
 /// How one run of perf ended.
@@ -178,46 +203,23 @@ impl PerfRunner<'_> {
     }
 }
 
-/// Takes the other processes out of the files of `sched record`. A file in which that fails is removed.
-fn limit_files(selection: &mut SchedSelection, files: &[PathBuf]) -> Result<()> {
-    let mut result = Ok(());
-    for path in files {
-        let Err(error) = selection.limit(path) else {
-            continue;
-        };
-        let removal = if path.is_dir() {
-            fs::remove_dir_all(path)
-        } else {
-            path.canonicalize().and_then(fs::remove_file)
-        };
-        let name = path.display();
-        result = Err(error.detail(match removal {
-            Ok(()) => {
-                format!("{name} had the events of other processes, so it was removed; record again")
-            }
-            Err(_) => {
-                format!("{name} has the events of other processes; remove it and record again")
-            }
-        }));
-    }
-    result
-}
-
 /// Rewrites the files that perf has written. A failure is only reported, since the exit status is perf's.
 fn inject_files(
     env: &Env,
-    files: &[PathBuf],
+    unfinished: &Unfinished<'_>,
     recorded: &RecordedProcesses,
     started: i64,
     is_quiet: bool,
 ) {
+    let files = unfinished.files();
     if !files.is_empty()
         && let Err(error) = env.save_kallsyms()
     {
         log::warn_error(&error);
     }
     let members = recorded.members.as_deref();
-    for path in files {
+    let mut resolvers = Resolvers::new(env);
+    for path in &files {
         let check = |resolver: &Resolver<'_>| {
             if Some(path) == files.last() {
                 recorded.warn_of_missed_stubs(resolver.timeline(), started);
@@ -225,7 +227,9 @@ fn inject_files(
             Ok(())
         };
         let name = path.display();
-        match inject::in_place(env, path, Route::Cache, members, check) {
+        let injected = inject::in_place(&mut resolvers, path, Route::Cache, members, check);
+        unfinished.note_finished(path);
+        match injected {
             Ok(summary) if summary.samples == 0 && recorded.children_left_out > 0 => {
                 log::warn(format!(
                     "{name} has no samples: the process was idle, and -p leaves out its {}; select with \

@@ -21,7 +21,7 @@ pub(super) enum PipedOutput {
 /// With `cgroup_members`, it leaves out the processes outside the sampled cgroups.
 pub(super) fn pass_through(
     env: &Env,
-    mut from_perf: impl Read,
+    mut from_perf: impl Read + Send + 'static,
     cgroup_members: Option<&[Pid]>,
     before_batch: &dyn Fn(),
 ) -> Result<PipedOutput> {
@@ -43,9 +43,9 @@ pub(super) fn pass_through(
     }
 
     let subjects = cgroup_members.map(|pids| Subjects::new(pids.iter().copied()));
-    let recording = start.as_slice().chain(from_perf);
+    let recording = io::Cursor::new(start).chain(from_perf);
     match stream::run(env, recording, out.file(), subjects, before_batch)? {
-        Passed::Fixed(summary) => summary.tell("the stream"),
+        Passed::Fixed(totals) => totals.summary(env.debug_advisor()).tell("the stream"),
         Passed::Unfixed(error) => log::warn_error(&error),
     }
     Ok(PipedOutput::PassedOn)

@@ -18,6 +18,7 @@ use crate::base::id::Pid;
 use crate::commands::perf::arguments::Arguments;
 use crate::commands::perf::options::OUTPUT;
 use crate::commands::targets;
+use crate::inject::write::inherit;
 use crate::perfdata::attr::Event;
 use crate::perfdata::attr::field::{CALLCHAIN, IDENTIFIER, IP, RAW, READ};
 use crate::perfdata::recording::timeline::{LATEST, Origin};
@@ -126,7 +127,7 @@ fn replace(path: &Path, part: &DataFile, edits: &Edits) -> io::Result<()> {
     let path = path.canonicalize()?;
     let mut new = AtomicFile::beside(&path)?;
     part.rewrite(Changes::of_records(edits), new.file())?;
-    new.file().sync_all()?;
+    inherit(&path, new.file())?;
     new.replace(&path)
 }
 

@@ -29,26 +29,32 @@ use counters::CounterTotals;
 pub(crate) use depth::{Depth, SourceLines};
 use describe::SampleDescriber;
 use rustc_hash::FxHashSet;
+use std::ops::Range;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 use timing::{CoveredTime, sample_times};
 
-/// The profile of the samples within the `wanted` times, or of all of them.
+/// The profile of the samples within the `wanted` times and the `span` by the wall clock, as far as those are given.
 pub(crate) fn build(
     recording: &Recording,
     resolver: &Resolver<'_>,
     kernel: &Kernel<'_>,
     mut depth: Depth,
     wanted: Option<&Times>,
+    span: Option<&Range<i64>>,
 ) -> Result<Profile> {
     let session = &resolver.session;
     let events = &session.facts.events.list;
     let times = sample_times(session);
-    let wanted_ranges = match (wanted, &times) {
+    let mut wanted_ranges = match (wanted, &times) {
         (Some(wanted), Some(all)) => Some(wanted.within(all)),
         (Some(_), None) if session.samples > 0 => return Err(no_timestamps(recording)),
         _ => None,
     };
+    let wall_offset = resolver.wall_offset();
+    if let (Some(span), Some(offset), Some(all)) = (span, wall_offset, &times) {
+        wanted_ranges = timing::within_span(wanted_ranges, all, span, offset);
+    }
     let has_callers = events.iter().any(Event::has_callers);
     depth.callers = depth.callers && has_callers;
     // The counts have no stacks, no time for each sample, and no values of a group's other members.
@@ -70,7 +76,18 @@ pub(crate) fn build(
         builder.add_samples(recording, &remaining, adder)
     });
     read?;
+    let covered = builder.covered_time();
     let mut profile = builder.finish(stacks);
+    profile.duration = covered.duration;
+    if let Some(offset) = wall_offset
+        && let Some(time) = &covered.time
+    {
+        profile.span = Some(time.start.saturating_add(offset)..time.end.saturating_add(offset));
+    }
+    profile.started = match &profile.span {
+        Some(span) => span.start,
+        None => session.written.saturating_sub(covered.before_end),
+    };
 
     if has_callers && !depth.callers {
         let depth = Depth {
@@ -188,9 +205,10 @@ impl<'a> ProfileBuilder<'a> {
             if !self.is_wanted_time(sample.time) {
                 continue;
             }
+            let samples = session.picks.weight();
             let weight = Weight {
-                period: sample.period.max(1),
-                samples: 1,
+                period: sample.period.max(1).saturating_mul(samples),
+                samples,
             };
             self.weights[sample.event] += weight;
             adder.add(weight, |words| {
@@ -201,7 +219,6 @@ impl<'a> ProfileBuilder<'a> {
 
     fn finish(self, stacks: StackList) -> Profile {
         let session = self.session;
-        let covered = self.covered_time();
         let timeline = &session.timeline;
         Profile {
             events: self.event_totals(),
@@ -214,8 +231,8 @@ impl<'a> ProfileBuilder<'a> {
             // Newer perf repeats at the end, as lost samples, what the kernel reported as lost records.
             lost: timeline.lost_records.max(timeline.lost_samples),
             times: sample_times(session),
-            started: session.written.saturating_sub(covered.before_end),
-            duration: covered.duration,
+            recordings: 1,
+            ..Profile::default()
         }
     }
 

@@ -1,6 +1,6 @@
-//! Finds the symbol file that an earlier run has made for a Go program.
+//! Finds the symbol file that an earlier run has made for a binary.
 //!
-//! Writing a large program's lines as DWARF takes longer than all the rest of an `inject`. An entry's ID follows from
+//! Making a large program's takes longer than all the rest of an `inject`. An entry's ID follows from
 //! its content, so the store remembers which ID came of which inputs.
 
 use crate::base::id::{BuildId, Digest};
@@ -10,10 +10,9 @@ use crate::store::Store;
 use crate::store::perf_cache::{CacheEntry, PerfCache};
 use crate::symbols::elf::write::SymbolFile;
 use crate::symbols::mapped_binary::MappedBinary;
-use crate::symbols::may_be_go;
 use std::io;
 
-/// The symbol file for `code`: an intact one from an earlier run if it is stripped Go, or else the result of `make`.
+/// The symbol file for `code`: an intact one from an earlier run, or else the result of `make`.
 /// `unwinds` says whether that has the unwind tables.
 pub(super) fn reuse_or_make(
     env: &Env,
@@ -39,12 +38,8 @@ pub(super) fn reuse_or_make(
     Ok(file)
 }
 
-/// A hash of all that decides the symbol file, if the binary is stripped Go and the store knows its files.
+/// A hash of all that decides the symbol file, if the store knows the binary's files.
 fn key_of(env: &Env, code: &MappedBinary, unwinds: bool) -> Option<Digest> {
-    let elf = code.elf()?;
-    if !may_be_go(elf) || code.binary.debug().with_dwarf(elf).is_some() {
-        return None;
-    }
     let mut inputs = env.table_key(&code.binary)?.0.to_vec();
     inputs.extend([u8::from(code.is_proven()), u8::from(unwinds)]);
     inputs.extend_from_slice(&code.name.base());
