@@ -7,6 +7,7 @@ mod growth;
 mod jits;
 mod maps;
 mod measure;
+mod overnight;
 mod programs;
 mod record;
 mod recordings;
@@ -20,7 +21,7 @@ use support::Lab;
 
 type Section = (&'static str, fn(&Lab));
 
-const SECTIONS: [Section; 8] = [
+const SECTIONS: [Section; 9] = [
     ("maps", maps::run),
     ("recordings", recordings::run),
     ("programs", programs::run),
@@ -29,6 +30,7 @@ const SECTIONS: [Section; 8] = [
     ("watch", watch::run),
     ("jits", jits::run),
     ("node", jits::run_node),
+    ("overnight", overnight::run),
 ];
 
 const NEEDS: [&str; 7] = [

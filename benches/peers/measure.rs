@@ -68,6 +68,22 @@ pub fn compare<const N: usize>(
     costs
 }
 
+/// The median CPU time of a script and its children, over seven runs.
+pub fn cpu_seconds(lab: &Lab, script: &str) -> f64 {
+    let mut runs = [(); MOST_RUNS].map(|()| {
+        lab.sh(&format!(
+            "TIMEFORMAT='%U %S'; {{ time {script}; }} 2> clock"
+        ));
+        let times = lab.read("clock");
+        times
+            .split_whitespace()
+            .map(|time| time.parse::<f64>().unwrap())
+            .sum::<f64>()
+    });
+    runs.sort_by(f64::total_cmp);
+    runs[MOST_RUNS / 2]
+}
+
 /// The CPU time that a process's living threads have used.
 fn cpu_nanoseconds(pid: u32) -> f64 {
     let mut total = 0.0;

@@ -149,6 +149,29 @@ impl Growing {
         Blob::join(pieces)
     }
 
+    /// Takes out the pieces and the arrivals, and goes on from their end.
+    pub fn split_off(&mut self) -> Self {
+        let part = Self {
+            name: self.name.clone(),
+            start: self.start,
+            pieces: std::mem::take(&mut self.pieces),
+            buffered: self.buffered.clone(),
+            arrivals: std::mem::take(&mut self.arrivals),
+            facts: self.facts.clone(),
+        };
+        self.start += part.pieces.iter().map(Blob::len).sum::<u64>();
+        part
+    }
+
+    /// Adds the next part that was split off a log.
+    pub fn append(&mut self, part: Self) {
+        self.name = part.name;
+        self.pieces.extend(part.pieces);
+        self.buffered = part.buffered;
+        self.arrivals.extend(part.arrivals);
+        self.facts = part.facts;
+    }
+
     /// The log, if none of it has been saved.
     pub fn to_log(&self) -> Log {
         Log {

@@ -269,6 +269,7 @@ fn the_commands_in_the_docs_work() {
         "docs/gvisor.md",
         "docs/images.md",
         "docs/install.md",
+        "docs/overnight.md",
         "docs/performance.md",
         "docs/tutorial.md",
     ];
@@ -294,6 +295,26 @@ fn the_commands_in_the_docs_work() {
             "{page}: {printed}"
         );
     }
+}
+
+#[test]
+fn the_recipe_for_a_night_works() {
+    let lab = lab!("root" "perf" "runc" "busybox");
+    lab.rootfs();
+    lab.sh("cc -O1 $F/split.c -o rootfs/bin/app");
+    let annotations = serde_json::json!({ "nerdctl/name": "web" });
+    let web = lab.container_with("runc", "exec /bin/app", annotations);
+    let text = read_page("docs/overnight.md");
+    let cron = blocks(&text).remove(0);
+    let (_, command) = cron.content.split_once(" root ").unwrap();
+    lab.sh(&format!("{} --runtime-root state", command.trim()));
+    let setup = format!("PID={}", web.process_mapping("/bin/app"));
+    let printed = run_page(&lab, "docs/overnight.md", &setup);
+    let rows = printed
+        .lines()
+        .filter(|line| line.contains("three_quarters"));
+    assert_eq!(rows.count(), 3, "one for each report:\n{printed}");
+    assert!(printed.contains("# Recorded from "), "{printed}");
 }
 
 /// A podman whose mounts, network and state are apart from the machine's.

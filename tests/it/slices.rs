@@ -86,7 +86,11 @@ fn focus_and_ignore_work_in_every_format_and_a_miss_says_what_there_is() {
         let shown = functions_shown(&lab, "--focus '^main$' --ignore 'nothing|^late$'", format);
         assert_eq!(shown, ["early"], "{format}");
     }
-    let left = lab.sh("$PERF script -F ip,sym | grep -c ' helper$'").stdout;
+    // No call returns to a function's first byte. perf shows such a caller where a stray frame pointer leads to the
+    // thread's own record of `helper`.
+    let left = lab
+        .sh(r"$PERF script -F ip,sym,symoff | awk -v RS= '$2 ~ /^helper\+/ || / helper\+0x[1-9a-f]/' ORS='@\n' | grep -c @")
+        .stdout;
     lab.sh("perfmap-gen report --focus '^helper$'")
         .prints(&format!("# {} samples of event", left.trim()));
     for (filter, there) in [

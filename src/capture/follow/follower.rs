@@ -1,15 +1,16 @@
 //! The logs of one process, or of all the guests of one sentry.
 
 use super::engine::{Candidate, CandidateKey};
-use super::pending::{Appended, PendingLog};
+use super::pending::PendingLog;
 use super::places::{LogFile, Places};
 use super::tail::Tail;
+use super::unsaved::{Failure, LogPart};
 use super::walks::Walks;
 use super::{guests, stdio};
 use crate::base::addr::ProcessAddr;
-use crate::base::error::Result;
+
 use crate::base::scan::Scan;
-use crate::capture::env::Env;
+
 use crate::capture::locate::merged::{clocks_now, unwatched};
 use crate::capture::scan::ProcessScan;
 use crate::proc::Process;
@@ -279,43 +280,37 @@ impl Follower {
         self.ended.iter().chain(of_files).chain(of_walks)
     }
 
-    /// Saves what is new in each log. What cannot be saved now is kept for the next time.
-    pub fn save(&mut self, env: &Env) -> Result<()> {
-        if !self.pending().any(|pending| pending.is_unsaved) {
-            return Ok(());
-        }
-        let store = env.store()?;
+    /// Takes out what is new in each log, to be saved.
+    pub fn take_unsaved(&mut self) -> Vec<LogPart> {
+        self.recover_from_failures();
         let owner = self.owner.id;
-        while let Some(oldest) = self.ended.first_mut() {
-            oldest.save(store, owner)?;
-            self.ended.remove(0);
+        let mut ended = std::mem::take(&mut self.ended);
+        let of_files = self.tails.iter_mut().map(|tail| &mut tail.position.pending);
+        let of_walks = self.walks.iter_mut().map(|walks| &mut walks.pending);
+        let logs = ended.iter_mut().chain(of_files).chain(of_walks);
+        logs.filter_map(|pending| pending.take_part(owner))
+            .collect()
+    }
+
+    /// Reads anew each log whose copy in the store is lost.
+    fn recover_from_failures(&mut self) {
+        if self
+            .pending()
+            .any(|pending| pending.failure() == Some(Failure::NoRoom))
+        {
+            return self.pause();
         }
         for Tail { position, .. } in &mut self.tails {
-            if !position.pending.is_unsaved {
-                continue;
-            }
-            match position.pending.save(store, owner)? {
-                Appended::Done => {}
-                Appended::Lost => {
-                    position.start_over();
-                    position.polled_at = None;
-                }
-                Appended::NoRoom => {
-                    self.pause();
-                    return Ok(());
-                }
+            if position.pending.failure().is_some() {
+                position.start_over();
+                position.polled_at = None;
             }
         }
         if let Some(walks) = &mut self.walks
-            && walks.pending.is_unsaved
+            && walks.pending.failure().is_some()
         {
-            match walks.pending.save(store, owner)? {
-                Appended::Done => {}
-                Appended::Lost => _ = walks.start_over(),
-                Appended::NoRoom => self.pause(),
-            }
+            walks.start_over();
         }
-        Ok(())
     }
 
     /// Drops what cannot be saved, and reads no more until the store will consider it again.

@@ -2,6 +2,7 @@
 
 use super::engine::Candidate;
 use super::follower::Follower;
+use super::unsaved::UnsavedLogs;
 use crate::base::error::Result;
 use crate::base::id::Pid;
 use crate::base::id::ProcessId;
@@ -99,7 +100,11 @@ impl Followers {
     }
 
     pub fn save(&mut self, env: &Env) -> Result<()> {
-        self.iter_mut().try_for_each(|follower| follower.save(env))
+        let mut unsaved = UnsavedLogs::default();
+        for follower in self.iter_mut() {
+            unsaved.add(follower.take_unsaved());
+        }
+        unsaved.save(env)
     }
 
     /// The names that a process's JIT code has now. `more` are further logs of its own.

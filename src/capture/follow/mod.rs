@@ -5,7 +5,7 @@
 //! - [`Followers`] has a [`Follower`] for each process with a JIT, and one for each gVisor sandbox.
 //! - A follower finds perf maps and jitdumps with [`places::Places`], and reads each with a [`tail::Tail`].
 //! - A JVM or a Node needs no such file, since [`walks::Walks`] reads its [`engine::Engine`]'s code from its memory.
-//! - What has been read waits in a [`pending::PendingLog`] until it is saved.
+//! - What has been read waits in a [`pending::PendingLog`], until [`UnsavedLogs`] takes it to the store.
 //! - [`guests`] works out which stub of a sandbox a log belongs to.
 
 mod engine;
@@ -18,7 +18,9 @@ mod position;
 mod resident;
 mod stdio;
 mod tail;
+mod unsaved;
 mod walks;
 
 pub(crate) use follower::Follower;
 pub(crate) use followers::{Followers, with_jit, with_lasting_jit};
+pub(crate) use unsaved::{LogPart, UnsavedLogs};

@@ -1,27 +1,15 @@
-//! What has been read of a log, on its way into the store.
+//! What has been read of a log, and has not been handed over for saving yet.
 
-use crate::base::error::{Context, Result};
+use super::unsaved::{Failure, LogCopy, LogPart};
 use crate::base::id::ProcessId;
 use crate::base::scan::Scan;
 use crate::runtimes::{Arrival, Growing, LogFacts};
-use crate::store::Store;
-use crate::store::jit::Bookmark;
-use std::io::ErrorKind;
+use std::sync::Arc;
 
-/// A log, and how far it is saved.
 pub(super) struct PendingLog {
     pub log: Growing,
-    bookmark: Bookmark,
     pub is_unsaved: bool,
-}
-
-#[derive(PartialEq, Eq)]
-pub(super) enum Appended {
-    Done,
-    /// The start of the store's copy or the rest of the file is gone, so this log cannot go on.
-    Lost,
-    /// The store cannot make room for it.
-    NoRoom,
+    copy: Arc<LogCopy>,
 }
 
 impl PendingLog {
@@ -32,8 +20,8 @@ impl PendingLog {
                 facts,
                 ..Growing::default()
             },
-            bookmark: Bookmark::default(),
             is_unsaved: false,
+            copy: Arc::default(),
         }
     }
 
@@ -52,24 +40,17 @@ impl PendingLog {
         });
     }
 
-    /// Appends what is new to the store's copy. After an error it is still there for the next try.
-    pub fn save(&mut self, store: &Store, owner: ProcessId) -> Result<Appended> {
-        let need = store.need_for_log(owner, &self.log, &self.bookmark);
-        let Some(writer) = store.writer_with_room(&need)? else {
-            return Ok(Appended::NoRoom);
-        };
-        match writer.append(owner, &mut self.log, &mut self.bookmark) {
-            Ok(()) => {
-                self.is_unsaved = false;
-                Ok(Appended::Done)
-            }
-            Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::InvalidData) => {
-                Ok(Appended::Lost)
-            }
-            Err(error) => {
-                self.is_unsaved = true;
-                Err(error).context(|| store.failure())
-            }
-        }
+    /// Takes out what is new, if anything is.
+    pub fn take_part(&mut self, owner: ProcessId) -> Option<LogPart> {
+        std::mem::take(&mut self.is_unsaved).then(|| LogPart {
+            owner,
+            log: self.log.split_off(),
+            copy: self.copy.clone(),
+        })
+    }
+
+    /// Why an earlier part could not be saved.
+    pub fn failure(&self) -> Option<Failure> {
+        self.copy.failure()
     }
 }

@@ -1,8 +1,9 @@
 //! Follows JIT logs on a thread of its own, since how soon a line is read decides how many samples it names.
 
-use super::{Counters, WHILE_RECORDING};
+use super::WHILE_RECORDING;
+use super::log_saver::LogJob;
 use crate::base::id::ProcessId;
-use crate::capture::env::Env;
+
 use crate::capture::follow::{Follower, Followers};
 use crate::capture::scan::ProcessScan;
 use crate::sys::deadline::paced;
@@ -76,32 +77,27 @@ impl Schedule {
 #[derive(PartialEq, Eq)]
 enum FollowerState {
     Following,
-    /// Its process has ended, and its logs are saved.
+    /// Its process has ended, and its logs are handed over.
     Finished,
 }
 
-pub(super) struct JitWatcher<'a> {
-    worker: JitWorker<'a>,
+pub(super) struct JitWatcher {
+    worker: JitWorker,
     followers: Followers,
     schedules: FxHashMap<ProcessId, Schedule>,
 }
 
 /// Does the work that is due for a follower.
-struct JitWorker<'a> {
-    env: &'a Env,
-    counters: &'a Counters,
+struct JitWorker {
+    to_saver: Sender<LogJob>,
     /// The time between ticks, which sets the pace of all that is not urgent.
     interval: Duration,
 }
 
-impl<'a> JitWatcher<'a> {
-    pub fn new(env: &'a Env, counters: &'a Counters, interval: Duration) -> Self {
+impl JitWatcher {
+    pub fn new(to_saver: Sender<LogJob>, interval: Duration) -> Self {
         Self {
-            worker: JitWorker {
-                env,
-                counters,
-                interval,
-            },
+            worker: JitWorker { to_saver, interval },
             followers: Followers::default(),
             schedules: FxHashMap::default(),
         }
@@ -119,7 +115,7 @@ impl<'a> JitWatcher<'a> {
                 Ok(JitJob::Follow(scan)) => self.add(&scan),
                 Ok(JitJob::Flush(done)) => {
                     self.flush();
-                    _ = done.send(());
+                    _ = self.worker.to_saver.send(LogJob::Flush(done));
                 }
                 Err(RecvTimeoutError::Timeout) => {}
                 Err(RecvTimeoutError::Disconnected) => return self.flush(),
@@ -165,7 +161,7 @@ impl<'a> JitWatcher<'a> {
     }
 }
 
-impl JitWorker<'_> {
+impl JitWorker {
     fn work(&self, follower: &mut Follower, due: &mut Schedule, now: Instant) -> FollowerState {
         // Polling a hundred times in each quiet spell keeps the doubt to a hundredth of a function's life.
         let pause = now.saturating_duration_since(due.last_change) / 100;
@@ -175,12 +171,11 @@ impl JitWorker<'_> {
             has_changed = self.search(follower, due, pause * 10, now);
             if !is_alive {
                 follower.catch_up();
+                self.save(follower);
+                return FollowerState::Finished;
             }
-            if due.save <= now || !is_alive {
-                // A log that cannot be saved is kept, and tried again.
-                if self.save(follower) && !is_alive {
-                    return FollowerState::Finished;
-                }
+            if due.save <= now {
+                self.save(follower);
                 due.save = now + self.interval.min(LONGEST_UNSAVED);
             }
         } else if due.poll <= now {
@@ -273,8 +268,10 @@ impl JitWorker<'_> {
         has_changed
     }
 
-    /// Saves a follower's logs, and says whether that succeeded.
-    fn save(&self, follower: &mut Follower) -> bool {
-        self.counters.report(follower.save(self.env))
+    fn save(&self, follower: &mut Follower) {
+        let parts = follower.take_unsaved();
+        if !parts.is_empty() {
+            _ = self.to_saver.send(LogJob::Save(parts));
+        }
     }
 }

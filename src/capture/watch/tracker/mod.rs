@@ -13,10 +13,10 @@ mod tick;
 mod tracked;
 mod workers;
 
-use super::Counters;
 use super::dead_maps::DeadMaps;
 use super::jits::JitWatcher;
 use super::keeper::{Keeper, Upkeep, queue_length};
+use super::{Counters, log_saver};
 use crate::base::error::Result;
 use crate::base::id::Digest;
 use crate::capture::env::Env;
@@ -91,15 +91,17 @@ pub(crate) fn with_tracker<T>(
     work: impl FnOnce(&mut Tracker<'_>) -> Result<T>,
 ) -> Result<T> {
     env.locator.hints.slow.use_only_for(Default::default());
-    let counters = Counters::default();
+    let counters = &Counters::default();
     let (to_keeper, keeper_jobs) = mpsc::sync_channel(queue_length());
     let writes_maps = upkeep.maps.is_some();
     let now = Instant::now();
     std::thread::scope(|scope| {
-        let keeper = Keeper::new(env, upkeep, &counters);
+        let keeper = Keeper::new(env, upkeep, counters);
         scope.spawn(move || keeper.serve(&keeper_jobs));
+        let (to_log_saver, log_jobs) = mpsc::channel();
+        scope.spawn(move || log_saver::serve(env, counters, &log_jobs));
         let (to_jit_watcher, jit_jobs) = mpsc::sync_channel(queue_length());
-        let jit_watcher = JitWatcher::new(env, &counters, interval);
+        let jit_watcher = JitWatcher::new(to_log_saver, interval);
         scope.spawn(move || jit_watcher.serve(&jit_jobs));
 
         let containers = selector.chosen(&env.proc);
@@ -108,7 +110,7 @@ pub(crate) fn with_tracker<T>(
             selector,
             workers: Workers::new(to_keeper, to_jit_watcher),
             comparisons: Comparisons::start(env, scope),
-            counters: &counters,
+            counters,
             events: None,
             tracked: FxHashMap::default(),
             passed_over: FxHashMap::default(),
