@@ -20,7 +20,7 @@ pub(crate) struct Scan {
     /// The same moment by the wall clock, which files go by.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub wall: Option<i64>,
-    /// For how long after it the kernel reported no new mapping of a file, where we were listening.
+    /// For how long after it the kernel reported no mapping in the place of a file's code, where we were listening.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub quiet_for: Option<i64>,
 }

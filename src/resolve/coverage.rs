@@ -18,6 +18,7 @@
 use super::Resolver;
 use super::clocks::Moment;
 use crate::base::addr::ProcessAddr;
+use crate::base::id::Pid;
 use crate::base::scan::Scan;
 use crate::perfdata::recording::timeline::{AddressSpaceId, MapId};
 use std::ops::Range;
@@ -57,7 +58,7 @@ pub(super) enum Coverage {
 }
 
 impl Standing {
-    /// `quiet_for` is for how long after the scan the kernel is known to have reported no new mapping.
+    /// `quiet_for` is for how long after the scan the kernel is known to have reported no mapping in a file's place.
     pub fn timing(&self, scan: Moment, quiet_for: i64) -> Timing {
         let is_too_early = self.made.is_some_and(|made| scan.latest < made);
         let is_too_late = self
@@ -66,7 +67,7 @@ impl Standing {
         if is_too_early || is_too_late {
             return Timing::Unrelated;
         }
-        // A record shows that the quiet time had ended, so only a mapping that has none gains from it.
+        // A scan from before a record saw another mapping, so only one that has no record gains from a quiet time.
         let holds_until = match self.made {
             Some(_) => scan.earliest,
             None => scan.earliest.saturating_add(quiet_for),
@@ -121,13 +122,19 @@ impl Resolver<'_> {
         self.session.window.unwrap_or((u64::MAX, 0))
     }
 
-    /// The whole recording, as the standing of a mapping that has no record.
-    pub(super) fn whole_recording(&self) -> Standing {
+    /// For how long a mapping that has no record stood: until `pid` got a record at `addr`, or another address space.
+    pub(super) fn standing_without_record(&self, pid: Pid, addr: ProcessAddr) -> Standing {
+        let timeline = self.timeline();
         let (first, last) = self.first_and_last();
+        let (space, life) = timeline.space_at(pid, 0);
+        let replaced = match space {
+            Some(space) => timeline.lookup(space, addr, 0).during.end.min(life.end),
+            None => life.end,
+        };
         Standing {
             made: None,
-            replaced: None,
-            recorded: signed(first)..signed(last),
+            replaced: (replaced != u64::MAX).then_some(signed(replaced)),
+            recorded: signed(first)..signed(replaced.min(last)),
         }
     }
 

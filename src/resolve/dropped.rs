@@ -5,7 +5,7 @@
 
 use super::Resolver;
 use super::coverage::{Coverage, signed};
-use super::indexed::IndexedSnapshot;
+use super::indexed::{IndexedSnapshot, any_is_at};
 use super::snapshot::Seen;
 use crate::base::id::Pid;
 use crate::perfdata::CpuMode;
@@ -74,8 +74,11 @@ impl Resolver<'_> {
                 if described.is_some() && mapping.name.is_ascii() {
                     continue;
                 }
+                let is_of_first_program = described.is_some_and(|space| {
+                    any_is_at(snapshot.scans_of(seen), self.timeline(), space)
+                });
                 let was_there = takes_all
-                    || (described.is_some() && snapshot.is_permanent(seen))
+                    || (is_of_first_program && snapshot.is_permanent(seen))
                     || self.was_seen_while_recording(&snapshots, snapshot, seen);
                 if was_there {
                     records.push(Mmap::of_mapping(mapping, pid, trailer));
@@ -116,8 +119,8 @@ impl Resolver<'_> {
         owner: &IndexedSnapshot,
         seen: &Seen,
     ) -> bool {
-        let recording = self.whole_recording();
         let mapping = &seen.region.mapping;
+        let standing = self.standing_without_record(owner.process.id.pid, mapping.span.start);
         let mut timings = Vec::new();
         for snapshot in snapshots {
             if snapshot.process.id != owner.process.id {
@@ -126,7 +129,7 @@ impl Resolver<'_> {
             for other in snapshot.overlapping(mapping.span) {
                 if other.region.mapping.is_like(mapping) {
                     let scans = snapshot.scans_of(other).iter();
-                    timings.extend(scans.map(|scan| self.timing(&recording, scan)));
+                    timings.extend(scans.map(|scan| self.timing(&standing, scan)));
                 }
             }
         }

@@ -2,7 +2,7 @@
 //!
 //! When perf falls behind, the kernel drops records of every kind. If it drops the record of a new mapping, the
 //! samples in that mapping seem to be in the one that had its addresses before. So a mapping that was made before a
-//! loss keeps its proof only if it cannot have been replaced, or if scans show that it was not.
+//! loss keeps its proof only if it cannot have been replaced, or if our own watch of it shows that it was not.
 
 use super::coverage::Timing;
 use super::indexed::{any_is_at, is_random};
@@ -19,6 +19,7 @@ use crate::perfdata::recording::timeline::{AddressSpaceId, MapId};
 use crate::symbols::elf::compare::same_program;
 use crate::symbols::mapped_binary::MappedBinary;
 use rustc_hash::FxHashSet;
+use std::ops::Range;
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -30,8 +31,9 @@ const MOST_FILES: usize = 1024;
 struct Facts {
     /// A scan saw other code at its addresses, at a time for which the recording still has it there.
     other_code_was_seen: bool,
-    /// Scans saw it before its last sample, and it stayed until then.
-    was_watched_to_the_end: bool,
+    /// A scan saw it in a quiet time that lasted from before it was made until its last sample. We had records of our
+    /// own in that time, and none of them was of a mapping in its place.
+    was_watched_throughout: bool,
     /// It is the program or a library that came with it, and so stays until the next exec.
     is_permanent: bool,
     /// An exec would have shown, even if its record was lost.
@@ -48,7 +50,7 @@ enum Remains {
 fn what_remains(facts: Facts) -> Remains {
     if facts.other_code_was_seen {
         Remains::Nothing
-    } else if facts.was_watched_to_the_end || (facts.is_permanent && facts.no_exec_is_hidden) {
+    } else if facts.was_watched_throughout || (facts.is_permanent && facts.no_exec_is_hidden) {
         Remains::Proof
     } else {
         Remains::UnprovenName
@@ -143,7 +145,12 @@ impl Resolver<'_> {
             return facts;
         };
         let is_inherited = self.is_inherited(id);
+        let in_use = standing.recorded.start.unsigned_abs()..last_use;
         for snapshot in self.own_snapshots(mapped.space) {
+            let was_quiet = snapshot
+                .scans
+                .iter()
+                .any(|scan| self.holds_throughout(scan, &in_use));
             for seen in snapshot.overlapping(Span::sized(addr, 1)) {
                 let scans = snapshot.scans_of(seen);
                 if !any_is_at(scans, timeline, mapped.space) {
@@ -157,9 +164,10 @@ impl Resolver<'_> {
                     && self.holds_until(last) >= last_use
                     && !is_inherited
                 {
-                    facts.was_watched_to_the_end |=
-                        self.clocks().of_scan(first).bounds().end < last_use;
-                    facts.no_exec_is_hidden |= last.is_randomized();
+                    facts.was_watched_throughout |=
+                        was_quiet && self.clocks().of_scan(first).bounds().end < last_use;
+                    // The vDSO tells programs apart only if the recording has its address from perf.
+                    facts.no_exec_is_hidden |= last.is_randomized() && !mapped.is_restored();
                 }
             }
         }
@@ -184,6 +192,11 @@ impl Resolver<'_> {
     fn holds_until(&self, scan: &Scan) -> u64 {
         let time = self.clocks().of_scan(scan).bounds().start;
         time.saturating_add_signed(scan.quiet_for.unwrap_or(0))
+    }
+
+    /// Whether a scan came before `time`, and no file's code was replaced from then until that had ended.
+    fn holds_throughout(&self, scan: &Scan, time: &Range<u64>) -> bool {
+        self.clocks().of_scan(scan).bounds().end <= time.start && self.holds_until(scan) >= time.end
     }
 
     /// Whether a process had its addresses chosen at random, if the recording shows that.
@@ -234,7 +247,7 @@ mod tests {
     fn after_a_loss_only_what_cannot_have_been_replaced_stays_proven() {
         let plugin = Facts::default();
         let watched = Facts {
-            was_watched_to_the_end: true,
+            was_watched_throughout: true,
             ..plugin
         };
         let at_fixed_address = Facts {

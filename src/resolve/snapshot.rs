@@ -139,12 +139,12 @@ impl<B> Snapshot<B> {
         }
     }
 
-    /// Notes that no file was mapped between the times `from` and `until`, which extends the latest scan if it was between.
+    /// Notes that no file's code was replaced between the times `from` and `until`. The scans in between hold until then.
     pub fn was_quiet(&mut self, from: i64, until: i64) {
-        if let Some(scan) = self.scans.last_mut()
-            && (from..until).contains(&scan.time)
-        {
-            scan.quiet_for = scan.quiet_for.max(Some(until - scan.time));
+        for scan in &mut self.scans {
+            if (from..until).contains(&scan.time) {
+                scan.quiet_for = scan.quiet_for.max(Some(until - scan.time));
+            }
         }
     }
 }

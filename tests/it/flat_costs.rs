@@ -49,6 +49,8 @@ fn watch_reads_only_the_new_lines_of_a_jit_that_uses_mprotect() {
     wait_until("the map is saved", || {
         lab.succeeds("grep -q hot_ store/boots/*/*.jit/*.0")
     });
+    // Meanwhile `watch` finishes what it reads only once, such as the kernel's symbols and the C library.
+    let_it_grow(&jit);
     let before = io_bytes(&watch, "rchar");
     let_it_grow(&jit);
     let read = io_bytes(&watch, "rchar") - before;
@@ -121,7 +123,7 @@ fn a_stream_reads_a_long_map_once_and_adds_few_cache_entries() {
         .number();
     let entries = lab.sh("ls home/.debug/.build-id/*/* -d | wc -l").number();
     assert!(
-        rounds > 30 && entries < 12,
+        rounds > 30 && entries * 5 < rounds,
         "{entries} entries for {rounds} rounds"
     );
     assert!(read < 5 * map_size(&jit), "it read {read} bytes");

@@ -121,10 +121,12 @@ impl Tracker<'_> {
 
     fn on_exec(&mut self, pid: Pid) {
         self.find_containers();
-        if let Some(slot) = self.slot_of(pid)
-            && !self.tracked.contains_key(&slot)
-        {
-            self.track_if_selected(slot, None);
+        let Some(slot) = self.slot_of(pid) else {
+            return;
+        };
+        match self.tracked.get_mut(&slot) {
+            Some(tracked) => tracked.end_quiet_time(self.events_read_at, &self.workers),
+            None => _ = self.track_if_selected(slot, None),
         }
     }
 
@@ -143,11 +145,9 @@ impl Tracker<'_> {
             return;
         };
         tracked.needs_scan = true;
-        if is_file {
-            tracked.end_quiet_time(self.events_read_at, &self.workers);
-            if let Some(comparison) = self.comparisons.of(slot) {
-                comparison.is_outdated = true;
-            }
+        tracked.note_mapping(record, self.events_read_at, &self.workers);
+        if is_file && let Some(comparison) = self.comparisons.of(slot) {
+            comparison.is_outdated = true;
         }
         // A JIT maps anonymous code all the time, and its own log has those names.
         if is_file || tracked.scans < EAGER_SCANS {

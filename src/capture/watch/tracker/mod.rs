@@ -7,6 +7,7 @@
 
 mod comparisons;
 mod events;
+mod quiet;
 mod scanning;
 mod selection;
 mod tick;

@@ -2,7 +2,7 @@
 
 use super::Tracker;
 use super::comparisons::Comparison;
-use super::tracked::QuietTime;
+use super::quiet::QuietTime;
 use crate::base::error::{ErrorKind, Result};
 use crate::base::log;
 use crate::capture::scan::{ProcessScan, Scanner};
@@ -120,14 +120,12 @@ impl Tracker<'_> {
             if !own.exited {
                 self.unscanned.remove(&slot);
             }
-            if self.events.is_some() {
-                let since = tracked.quiet.as_ref().map(|quiet| quiet.since);
+            if let Some(quiet) = &mut tracked.quiet {
+                quiet.process = own.identity.clone();
+            } else if self.events.is_some() {
                 // The scan that starts a quiet time must be kept, even if it shows nothing new.
-                options.keep_if_unchanged |= since.is_none();
-                tracked.quiet = Some(QuietTime {
-                    process: own.identity.clone(),
-                    since: since.unwrap_or(own.scan.time),
-                });
+                options.keep_if_unchanged = true;
+                tracked.quiet = Some(QuietTime::starting_with(own));
             }
         }
         self.hand_over(scans, options);

@@ -1,8 +1,9 @@
 //! What the tracker knows about one selected process.
 
+use super::quiet::QuietTime;
 use super::workers::Workers;
 use crate::base::id::{Digest, ProcessId};
-use crate::resolve::snapshot::Identity;
+use crate::perfdata::record::Mmap;
 use crate::sys::clock::SECOND;
 use std::time::{Duration, Instant};
 
@@ -10,13 +11,6 @@ use std::time::{Duration, Instant};
 const SHORTEST_SAVED_QUIET_TIME: i64 = SECOND / 10;
 /// The longest that a scan can put off the next.
 const LONGEST_REST: Duration = Duration::from_secs(1);
-
-/// A time that starts with a scan, and in which the kernel has reported no mapping of a file.
-pub(super) struct QuietTime {
-    /// The process at its latest scan.
-    pub process: Identity,
-    pub since: i64,
-}
 
 pub(super) struct Tracked {
     pub id: ProcessId,
@@ -59,9 +53,19 @@ impl Tracked {
         self.rest_until = Instant::now() + rest_after(self.scans, started.elapsed());
     }
 
+    /// Notes a new mapping. Every earlier one up to the time `known_until` has been noted.
+    pub fn note_mapping(&mut self, record: &Mmap, known_until: i64, workers: &Workers) {
+        let Some(quiet) = &mut self.quiet else { return };
+        if quiet.files.overlaps(record.span) {
+            self.end_quiet_time(known_until, workers);
+        } else {
+            quiet.files.add(record.span, record.backing());
+        }
+    }
+
     /// Ends the quiet time, if there is one, and has it saved if it was long enough.
     pub fn end_quiet_time(&mut self, until: i64, workers: &Workers) {
-        if let Some(QuietTime { process, since }) = self.quiet.take()
+        if let Some(QuietTime { process, since, .. }) = self.quiet.take()
             && until - since > SHORTEST_SAVED_QUIET_TIME
         {
             workers.save_quiet_time(process, since..until);
