@@ -68,7 +68,7 @@ fn check_output(recordings: &[PackedRecording], output: &Path) -> Result<()> {
         [_] => Ok(()),
         _ if OutputFile::is_stream(output) || (output.exists() && !is_empty_directory(output)) => {
             Err(Error::usage(format!(
-                "the pack has {} recordings, and {shown} is no new directory",
+                "the pack has {} recordings, and {shown} is neither a new directory nor an empty one",
                 recordings.len()
             ))
             .help("give -o the name of a directory to make"))

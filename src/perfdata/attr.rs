@@ -254,6 +254,13 @@ impl Events {
             .any(|event| event.has(CALLCHAIN | BRANCH_STACK | STACK_USER))
     }
 
+    /// Whether the kernel gives a time to each record that is no sample.
+    pub fn have_timestamps(&self) -> bool {
+        self.list
+            .iter()
+            .any(|event| event.has_trailer && event.has(TIME))
+    }
+
     /// Whether they hold addresses outside their call chains.
     pub fn have_addresses_outside_call_chain(&self) -> bool {
         self.list

@@ -167,6 +167,9 @@ impl<R: Read> RecordReader<R> {
             if let Some(size) = self.buffer.next_size() {
                 break size;
             }
+            if self.buffer.pending().starts_with(header::MAGIC) {
+                return Err(header::joined());
+            }
             if !self.fill()? {
                 return Ok(None);
             }

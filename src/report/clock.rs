@@ -1,18 +1,41 @@
 //! The time of day, as people type it and as a report shows it. In between it is nanoseconds since the epoch.
 
 use jiff::civil::{Date, DateTime, Time};
-use jiff::fmt::temporal::Pieces;
 use jiff::tz::TimeZone;
 use jiff::{SignedDuration, Timestamp, ZonedDateTime};
 use std::ops::Range;
+use std::path::Path;
+use std::time::Duration;
 
 /// Parses a time as `journalctl --since` does. One with no zone is in that of `now`, and one with no date is on its day.
 pub(crate) fn parse_time(text: &str, now: &ZonedDateTime) -> Result<i64, String> {
     match timestamp(text.trim(), now) {
-        Some(time) => Ok(time.as_nanosecond().clamp(i64::MIN.into(), i64::MAX.into()) as i64),
+        Some(time) => Ok(nanoseconds(time)),
         None => Err(
             "a time is like 02:00, '2026-12-29 02:00', 'yesterday 23:30', -10m or '1h ago'".into(),
         ),
+    }
+}
+
+/// The least and the greatest number are left to stand for a span's open ends.
+fn nanoseconds(time: Timestamp) -> i64 {
+    let furthest = i128::from(i64::MAX - 1);
+    time.as_nanosecond().clamp(-furthest, furthest) as i64
+}
+
+/// The time in the name that `perf record --switch-output` gives to a file, if that was in our own zone.
+pub(crate) fn time_of_rotation(path: &Path) -> Option<i64> {
+    let digits = path.extension()?.to_str()?.get(..14)?;
+    let civil = DateTime::strptime("%Y%m%d%H%M%S", digits).ok()?;
+    let zoned = civil.to_zoned_datetime(TimeZone::system()).ok()?;
+    Some(nanoseconds(zoned.timestamp()))
+}
+
+/// A number with no unit is seconds.
+fn duration(text: &str) -> Option<Duration> {
+    match text.trim().parse() {
+        Ok(seconds) => Some(Duration::from_secs(seconds)),
+        Err(_) => humantime::parse_duration(text.trim()).ok(),
     }
 }
 
@@ -27,16 +50,10 @@ fn timestamp(text: &str, now: &ZonedDateTime) -> Option<Timestamp> {
         .ok();
     }
     if let Some(before) = text.strip_prefix('-').or(text.strip_suffix("ago")) {
-        return now
-            .timestamp()
-            .checked_sub(humantime::parse_duration(before.trim()).ok()?)
-            .ok();
+        return now.timestamp().checked_sub(duration(before)?).ok();
     }
     if let Some(after) = text.strip_prefix('+').or(text.strip_suffix("left")) {
-        return now
-            .timestamp()
-            .checked_add(humantime::parse_duration(after.trim()).ok()?)
-            .ok();
+        return now.timestamp().checked_add(duration(after)?).ok();
     }
 
     let mut words: Vec<&str> = text.split_whitespace().collect();
@@ -47,22 +64,29 @@ fn timestamp(text: &str, now: &ZonedDateTime) -> Option<Timestamp> {
         now = now.with_time_zone(zone);
         words.pop();
     }
-    // systemd puts the day of the week before a date.
-    if let [first, date, ..] = words[..]
-        && let Ok(date) = Pieces::parse(date)
-        && first.eq_ignore_ascii_case(&date.date().strftime("%a").to_string())
+    // systemd puts the day of the week first.
+    if let [weekday, rest @ ..] = &words[..]
+        && let Some(time) = local_time(rest, &now)
+        && is_on(weekday, &time.to_zoned_datetime(now.time_zone().clone()))
     {
-        words.remove(0);
+        return Some(time);
     }
-    match day_and_time(&words, &now) {
-        Some(civil) => Some(
-            civil
-                .to_zoned_datetime(now.time_zone().clone())
-                .ok()?
-                .timestamp(),
-        ),
-        None => written_out(&words.join(" "), &now),
-    }
+    local_time(&words, &now)
+}
+
+fn is_on(weekday: &str, time: &ZonedDateTime) -> bool {
+    let spellings = ["%a", "%A"].map(|format| time.strftime(format).to_string());
+    spellings
+        .iter()
+        .any(|name| name.eq_ignore_ascii_case(weekday))
+}
+
+fn local_time(words: &[&str], now: &ZonedDateTime) -> Option<Timestamp> {
+    let Some(civil) = day_and_time(words, now) else {
+        return written_out(&words.join(" "), now);
+    };
+    let zoned = civil.to_zoned_datetime(now.time_zone().clone()).ok()?;
+    Some(zoned.timestamp())
 }
 
 /// A day, a time of day, or both.
@@ -91,10 +115,18 @@ fn written_out(text: &str, now: &ZonedDateTime) -> Option<Timestamp> {
     )
 }
 
-/// `UTC`, a name such as `Europe/Paris`, an offset, or the abbreviation of the local zone that a report shows.
+/// `UTC`, a name such as `Europe/Paris`, an offset, or an abbreviation of the local zone that a report shows.
 fn zone(word: &str, now: &ZonedDateTime) -> Option<TimeZone> {
-    if word == now.strftime("%Z").to_string() {
-        return Some(now.time_zone().clone());
+    // Summer time has another abbreviation, which also tells the two halves of a repeated hour apart.
+    for months_ago in [0, 3, 6, 9] {
+        let then = now
+            .timestamp()
+            .checked_sub(SignedDuration::from_hours(730 * months_ago))
+            .ok()?;
+        let then = then.to_zoned_datetime(now.time_zone().clone());
+        if word == then.strftime("%Z").to_string() {
+            return Some(TimeZone::fixed(then.offset()));
+        }
     }
     jiff::fmt::temporal::DateTimeParser::new()
         .parse_time_zone(word)
@@ -163,6 +195,10 @@ mod tests {
             ("2026-12-29 02:00:00 +0200", "2026-12-29T00:00:00Z"),
             ("Tue 2026-12-29 02:00:00 CET", "2026-12-29T01:00:00Z"),
             ("Yesterday 23:30", "2026-12-28T22:30:00Z"),
+            ("tuesday 02:00", "2026-12-29T01:00:00Z"),
+            ("2026-10-25 02:30 CEST", "2026-10-25T00:30:00Z"),
+            ("2026-10-25 02:30 CET", "2026-10-25T01:30:00Z"),
+            ("-600", "2026-12-29T08:20:00Z"),
             ("today", "2026-12-28T23:00:00Z"),
             ("now", "2026-12-29T08:30:00Z"),
             ("-10m", "2026-12-29T08:20:00Z"),

@@ -317,12 +317,23 @@ fn dump_has_stopped(in_dump: &Owner, in_map: &Owner) -> bool {
 
 /// Decides between a process's own function and the one that it inherited at the same address.
 fn own_or_inherited(own: Owner, inherited: Owner) -> Owner {
-    let was_there = matches!(inherited, Owner::Function(_, LoadPhase::Settled));
-    match own.phase() {
-        // Its own function is taking the place of the inherited one at about this time.
-        LoadPhase::Arriving if was_there && differ(&own, &inherited) => Owner::Contested,
+    // A function that the parent listed only after the fork was never the child's.
+    if inherited.is_backdated() {
+        return own;
+    }
+    let is_other = differ(&own, &inherited);
+    match own {
         // Its own function comes only later.
-        LoadPhase::Backdated if !inherited.is_backdated() => inherited,
+        Owner::Function(_, LoadPhase::Backdated) => inherited,
+        // Its own function is taking the place of the inherited one at about this time.
+        Owner::Function(mut function, LoadPhase::Arriving) if is_other => {
+            if matches!(inherited, Owner::Function(_, LoadPhase::Settled)) {
+                return Owner::Contested;
+            }
+            // The parent's may have come only after the fork.
+            function.is_proven = false;
+            Owner::Function(function, LoadPhase::Arriving)
+        }
         _ => own,
     }
 }

@@ -176,6 +176,17 @@ fn a_child_has_its_own_lines_over_those_from_before_the_fork() {
 }
 
 #[test]
+fn a_child_s_line_is_unproven_while_the_parent_s_may_have_been_in_its_place() {
+    let parent = code(&[watched("perf-1.map", &[(b"10 8 a\n", 0, 30)])]);
+    let own = watched("perf-2.map", &[(b"10 8 b\n20 8 c\n", 0, 40)]);
+    let child = JitCode::new(vec![own], &SCOPE, forked_at(20, parent)).unwrap();
+    assert_eq!(
+        [0x10, 0x20].map(|addr| names(&child, addr, &[25, 45])),
+        ["Bb", "cc"]
+    );
+}
+
+#[test]
 fn a_worker_with_no_log_of_its_own_may_have_written_to_its_parent_s() {
     let parent = code(&[watched(
         "perf-1.map",

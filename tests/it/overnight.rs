@@ -141,13 +141,28 @@ fn a_directory_is_injected_but_for_the_file_that_perf_still_writes() {
 }
 
 #[test]
+fn of_several_copies_of_a_recording_the_best_counts_once_whatever_its_file_s_time() {
+    let lab = lab!("perf");
+    lab.sh(
+        "cc -O1 $F/split.c -o app; mkdir copies; whole=copies/perf.data.$(date -d '1 minute' +%Y%m%d%H%M%S)00
+        $PERF record $SAMPLING -N -k mono -o $whole -- ./app 400 > out
+        head -c $(($(stat -c %s $whole) / 2)) $whole > copies/a-half.data; touch -d '1 day ago' $whole",
+    );
+    let all = perf_s_count(&lab, "copies", "three_quarters");
+    assert!(all > 100);
+    assert_eq!(counts(&lab, "-i copies --since -1h"), [all, 0]);
+    lab.sh("perfmap-gen inject -i copies/perf.data.* -o copies/z.data; rm -r app home");
+    assert_eq!(counts(&lab, "-i copies"), [all, 0]);
+}
+
+#[test]
 fn joined_files_are_refused_and_so_is_a_time_of_day_for_a_file_with_no_clock() {
     let lab = lab!("perf");
     lab.sh(
         "cc -O1 $F/split.c -o app
         $PERF record $SAMPLING -o plain.data -- ./app 100 > out
         $PERF record $SAMPLING -k mono -o clocked.data -- ./app 100 > out
-        $PERF record $SAMPLING -o - -- sh -c './app 100 > out' > stream.data
+        $PERF record $SAMPLING -o - -- sh -c './app 100 > out' > stream.data; head -c 1000 stream.data > short
         perfmap-gen inject -i plain.data -o fixed.data; perfmap-gen pack -i plain.data -o pack.tar",
     );
     for file in ["plain.data", "fixed.data", "stream.data", "pack.tar"] {
@@ -157,12 +172,16 @@ fn joined_files_are_refused_and_so_is_a_time_of_day_for_a_file_with_no_clock() {
         .exits(1)
         .says("`cat`");
     }
+    lab.run("cat stream.data short | perfmap-gen inject -i - -o out")
+        .exits(1)
+        .says("`cat`");
     // As if it had come from another machine, where it was made later than this one's clock says.
     lab.sh("rm -r home; touch -d '1 day' plain.data clocked.data");
     lab.run("perfmap-gen report -i plain.data --since -1h")
         .exits(1)
         .says("does not say how perf's clock relates to the time of day");
-    lab.sh("perfmap-gen report -i clocked.data --since -1h --until +1m")
+    lab.sh("perfmap-gen report -i clocked.data plain.data --since -1h --until +1m")
+        .says("it is skipped")
         .prints("three_quarters");
 }
 

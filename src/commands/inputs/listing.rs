@@ -3,13 +3,15 @@
 use super::{Inputs, union};
 use crate::base::error::{Error, Result};
 use crate::base::id::Stamp;
-use crate::perfdata::header::MAGIC;
+use crate::perfdata::header::{Header, MAGIC};
 use crate::perfdata::recording::{MAIN_PART, ends_with_timestamp, stated_span, unreadable};
+use crate::report::clock::time_of_rotation;
 use crate::store::pack::{Pack, PackPreview};
 use crate::sys::atomic::{directory_of, is_same_file};
 use crate::sys::blob::Blob;
 use crate::sys::clock::SECOND;
 use crate::sys::fs::Root;
+use std::cmp::Reverse;
 use std::fs;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
@@ -22,12 +24,39 @@ pub(super) struct InputFile {
     pub is_pack: bool,
     /// The time that it covers, if it says so at a place that is quick to read.
     stated_span: Option<Range<i64>>,
-    /// This is `None` for a pipe.
+    /// When perf finished it, if it is a rotated file.
+    pub rotated: Option<i64>,
     modified: Option<i64>,
+    worth: Worth,
+}
+
+/// Of two copies of one recording, the one that sorts first is used.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Worth {
+    CarriesNames,
+    Whole,
+    /// It is unfinished or in pipe mode, so it may be the start of a larger one.
+    MayBeCut {
+        size: Reverse<u64>,
+    },
+}
+
+impl Worth {
+    fn of(main: &Blob, carries_names: bool) -> Self {
+        if carries_names {
+            Self::CarriesNames
+        } else if Header::read(main).is_ok_and(|(header, _)| !header.unfinished) {
+            Self::Whole
+        } else {
+            Self::MayBeCut {
+                size: Reverse(main.len()),
+            }
+        }
+    }
 }
 
 pub(super) struct Listing {
-    /// The files that may have samples in the span.
+    /// The files that may have samples in the span. Of two copies of a recording, the better comes first.
     pub files: Vec<InputFile>,
     /// The time that the others cover, as far as they say.
     pub passed_over: Option<Range<i64>>,
@@ -79,7 +108,9 @@ impl InputFile {
             path,
             is_pack: false,
             stated_span: None,
+            rotated: None,
             modified: None,
+            worth: Worth::Whole,
         };
         let Some(main) = main else { return file };
         file.modified = main.stamp().map(|Stamp { modified, .. }| modified);
@@ -89,6 +120,11 @@ impl InputFile {
         } else {
             stated_span(main)
         };
+        file.worth = Worth::of(main, file.is_pack || file.stated_span.is_some());
+        // A copy may have been given any time, and the name may be in another zone. So the later of the two counts.
+        if let (Some(named), Some(modified)) = (time_of_rotation(&file.path), file.modified) {
+            file.rotated = Some(named.max(modified));
+        }
         file
     }
 
@@ -112,10 +148,9 @@ impl InputFile {
     }
 
     fn may_overlap(&self, span: &Range<i64>) -> bool {
-        match (&self.stated_span, self.modified) {
+        match (&self.stated_span, self.rotated) {
             (Some(stated), _) => overlap(stated, span),
-            // A file is written after its last sample, and a copy later still.
-            (None, Some(modified)) => span.start < modified.saturating_add(FILE_TIME_DOUBT),
+            (None, Some(rotated)) => span.start < rotated.saturating_add(FILE_TIME_DOUBT),
             (None, None) => true,
         }
     }
@@ -174,12 +209,13 @@ impl Listing {
             && inputs.single().is_none()
         {
             for file in files.extract_if(.., |file| !file.may_overlap(span)) {
-                let finished = file.modified.map(|modified| modified..modified);
+                let finished = file.rotated.map(|rotated| rotated..rotated);
                 if let Some(covered) = file.stated_span.or(finished) {
                     passed_over = Some(union(passed_over, covered));
                 }
             }
         }
+        files.sort_by_key(|file| file.worth);
         Ok(Self { files, passed_over })
     }
 }

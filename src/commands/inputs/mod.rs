@@ -13,7 +13,7 @@ use crate::base::text::{count, printable, shell_word};
 use crate::capture::env::Env;
 use crate::capture::evidence::{self, Resolvers};
 use crate::inject::write::is_being_written;
-use crate::perfdata::recording::{Recording, Session, stated_span};
+use crate::perfdata::recording::{Recording, SampleKey, Session, stated_span};
 use crate::report::clock::shown_span;
 use crate::resolve::Resolver;
 use crate::store::pack::Pack;
@@ -128,6 +128,7 @@ impl Inputs {
             is_single: self.single().is_some(),
             each: &mut each,
             seen: FxHashMap::default(),
+            without_clock: Vec::new(),
             latest_span: None,
             tally: Tally {
                 used: 0,
@@ -146,12 +147,14 @@ impl Inputs {
                 if walk.has_passed_the_span() {
                     first_too_late = Some(file);
                 }
+            } else if let Some(rotated) = file.rotated {
+                walk.pass_over(rotated..rotated);
             }
             if let Some(progress) = &mut progress {
                 progress.advance(1);
             }
         }
-        Ok(walk.tally)
+        walk.finish()
     }
 
     /// Fails if there was no recording to use.
@@ -176,25 +179,10 @@ impl Inputs {
     }
 }
 
-/// What two copies of one recording have in common, even if only one is injected or packed.
-#[derive(PartialEq, Eq, Hash)]
-struct Fingerprint {
+/// The copy of a recording that has been used.
+struct UsedCopy {
+    name: String,
     samples: u64,
-    times: (u64, u64),
-}
-
-impl Fingerprint {
-    fn of(session: &Session) -> Option<Self> {
-        let counts = session.sample_counts.roughly();
-        let first = counts.clone().map(|(_, count)| count.first).min()?;
-        let last = counts.map(|(_, count)| count.last).max()?;
-        // Recordings with no timestamps cannot be told apart by them.
-        session.window?;
-        Some(Self {
-            samples: session.samples,
-            times: (first, last),
-        })
-    }
 }
 
 fn no_clock(name: &str) -> Error {
@@ -208,14 +196,32 @@ struct Walk<'a> {
     /// Any trouble with the only file is a failure at once.
     is_single: bool,
     each: &'a mut dyn FnMut(OpenInput<'_>) -> Result<()>,
-    /// The name of each recording so far.
-    seen: FxHashMap<Fingerprint, String>,
+    /// The recordings so far, by their first samples.
+    seen: FxHashMap<(SampleKey, u64), UsedCopy>,
+    /// The names of those that could not be placed in the span or out of it.
+    without_clock: Vec<String>,
     /// The time that the latest file covers, if that was worked out.
     latest_span: Option<Range<i64>>,
     tally: Tally,
 }
 
 impl Walk<'_> {
+    fn finish(mut self) -> Result<Tally> {
+        let none_had_a_clock = self.tally.used == 0 && self.tally.passed_over.is_none();
+        for name in &self.without_clock {
+            if none_had_a_clock {
+                return Err(no_clock(name));
+            }
+            log::warn_error(&no_clock(name).detail("it is skipped"));
+            self.tally.has_gaps = true;
+        }
+        Ok(self.tally)
+    }
+
+    fn pass_over(&mut self, covered: Range<i64>) {
+        self.tally.passed_over = Some(union(self.tally.passed_over.take(), covered));
+    }
+
     fn has_passed_the_span(&self) -> bool {
         match (&self.latest_span, &self.inputs.span) {
             (Some(latest), Some(wanted)) => latest.start >= wanted.end,
@@ -308,43 +314,52 @@ impl Walk<'_> {
         {
             return true;
         }
-        self.tally.passed_over = Some(union(self.tally.passed_over.take(), covered));
+        self.pass_over(covered);
         false
     }
 
-    fn is_in_span(&mut self, name: &str, resolver: &Resolver<'_>) -> Result<bool> {
+    fn is_in_span(&mut self, name: &str, resolver: &Resolver<'_>) -> bool {
         if self.inputs.span.is_none() {
-            return Ok(true);
+            return true;
         }
         self.latest_span = resolver.wall_span();
-        match self.latest_span.clone() {
-            Some(covered) => Ok(self.wants(covered)),
-            None if resolver.session.samples == 0 => Ok(false),
-            None if self.is_single => Err(no_clock(name)),
-            None => {
-                log::warn_error(&no_clock(name).detail("it is skipped"));
-                self.tally.has_gaps = true;
-                Ok(false)
-            }
+        if let Some(covered) = self.latest_span.clone() {
+            return self.wants(covered);
         }
+        if resolver.session.samples > 0 {
+            self.without_clock.push(name.into());
+        }
+        false
     }
 
     fn is_repeated(&mut self, name: &str, session: &Session) -> bool {
-        if self.is_single || self.purpose == Purpose::Rewrite {
-            return false;
-        }
-        let Some(fingerprint) = Fingerprint::of(session) else {
+        // With no timestamps, two recordings may well start with the same sample.
+        let (Some(first_sample), Some(_), Purpose::Read) =
+            (session.first_sample, session.window, self.purpose)
+        else {
             return false;
         };
-        if let Some(first) = self.seen.get(&fingerprint) {
-            log::warn(format!(
-                "{name} is skipped, since it has the same {} as {first}",
-                count(session.samples, "sample")
-            ));
-            return true;
+        let samples = session.samples;
+        let Some(used) = self.seen.get(&first_sample) else {
+            let name = name.into();
+            self.seen.insert(first_sample, UsedCopy { name, samples });
+            return false;
+        };
+        log::warn(format!(
+            "{name} is skipped, since it is a copy of {}",
+            used.name
+        ));
+        if used.samples < samples {
+            let message = format!(
+                "{} has only {} of the {} in {name}",
+                used.name,
+                used.samples,
+                count(samples, "sample")
+            );
+            self.tally.all_were_whole =
+                Err(Error::new(message).help("move the shorter copy away, or leave it out of -i"));
         }
-        self.seen.insert(fingerprint, name.into());
-        false
+        true
     }
 
     fn use_recording(
@@ -358,7 +373,7 @@ impl Walk<'_> {
         let env = resolvers.env;
         let name = &recording.name;
         let resolver = resolvers.next(recording, session)?;
-        if self.is_in_span(name, &resolver)? && !self.is_repeated(name, &resolver.session) {
+        if self.is_in_span(name, &resolver) && !self.is_repeated(name, &resolver.session) {
             (self.each)(OpenInput {
                 env,
                 path,

@@ -214,7 +214,7 @@ impl<W: Write> Stream<'_, W> {
     fn finish(self, env: &Env) -> Result<Passed> {
         self.resolver.warn_of_missing_guests();
         if self.input.was_cut() {
-            return Err(cut_short());
+            return Err(cut_short("the stream"));
         }
         if let Some(error) = self.failure {
             return Ok(Passed::Unfixed(error));

@@ -19,7 +19,7 @@ pub(crate) fn unreadable(name: &str, error: io::Error) -> Error {
 }
 
 /// The failure of a stream that ends inside a record.
-pub(crate) fn cut_short() -> Error {
-    Error::new("the stream is cut short, as when perf is killed; the result has all up to its last whole record")
+pub(crate) fn cut_short(name: &str) -> Error {
+    Error::new(format!("{name} is cut short, as when perf is killed; the result has all up to its last whole record"))
         .help("see why the program that wrote it ended, and record again")
 }

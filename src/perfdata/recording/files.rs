@@ -94,7 +94,7 @@ impl Recording {
     pub fn check_stream_was_whole(&self) -> Result<()> {
         let is_in_pipe_mode = self.parts.iter().all(|(_, part)| part.header.is_none());
         if (self.was_streamed || is_in_pipe_mode) && !self.is_finished() {
-            return Err(cut_short());
+            return Err(cut_short(&self.name));
         }
         Ok(())
     }

@@ -38,6 +38,7 @@ pub(crate) use files::Recording;
 pub(crate) use findings::Containers;
 pub(crate) use input::{Input, MAIN_PART, ends_with_timestamp, part_number, spool, switched_files};
 pub(crate) use original::{Appendix, restore_rest, stated_span};
+pub(crate) use sample_counts::SampleKey;
 pub(crate) use sampled_mappings::SampledMappings;
 pub(crate) use session::Session;
 pub(crate) use subjects::{Subjects, Topic};

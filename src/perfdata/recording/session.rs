@@ -3,7 +3,7 @@
 use super::deferred::Deferred;
 use super::findings::Findings;
 use super::picks::StackPicks;
-use super::sample_counts::SampleCounts;
+use super::sample_counts::{SampleCounts, SampleKey};
 use super::timeline::{Origin, Timeline};
 use crate::perfdata::features::RecordingInfo;
 use crate::perfdata::record::Change;
@@ -29,6 +29,8 @@ pub(crate) struct Session {
     pub sample_counts: SampleCounts,
     pub picks: StackPicks,
     pub deferred: Deferred,
+    /// The first sample in the file, with its time. A copy has the same one, even if it is injected or cut short.
+    pub first_sample: Option<(SampleKey, u64)>,
     /// The place just before the first sample.
     pub before_samples: Option<Origin>,
     /// The changes that are not on the timeline yet, each with its time.
@@ -44,6 +46,8 @@ impl Session {
             if let Some(sample) = Sample::parse(record, &self.facts.events) {
                 self.sample_counts.add(&sample);
                 self.picks.offer(&sample);
+                self.first_sample
+                    .get_or_insert((SampleKey::of(&sample), sample.time));
                 self.before_samples.get_or_insert(origin.just_before());
                 self.widen_window(sample.time);
             }
@@ -71,8 +75,31 @@ impl Session {
     /// Puts what has been taken in on the timeline.
     pub fn settle(&mut self) {
         self.sample_counts.settle();
-        let has_timestamps = self.window.is_some();
+        let has_timestamps = self.facts.events.have_timestamps();
         self.timeline
             .extend(mem::take(&mut self.pending), has_timestamps);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::perfdata::attr::field::{IP, TID, TIME};
+    use crate::perfdata::{pair, put_record, words};
+
+    #[test]
+    fn a_fork_that_perf_synthesized_inherits_nothing_even_before_a_stream_s_first_sample() {
+        let mut session = Session::default();
+        let attr = words(&[0, 0, 1, IP | TID | TIME, 0, 1 << 18]);
+        session.facts.events.add(&attr, [].into_iter());
+        for (child, time, has_space) in [(2, 0, false), (3, 10, true)] {
+            let mut record = Vec::new();
+            let fork = words(&[pair(child, 1), pair(child, 1), time, pair(1, 1), time]);
+            put_record(&mut record, kind::FORK, 0, &[&fork]);
+            session.take_in(RawRecord(&record), 0, 0);
+            session.settle();
+            let (space, _) = session.timeline.space_at(child, 20);
+            assert_eq!(space.is_some(), has_space);
+        }
     }
 }

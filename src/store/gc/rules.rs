@@ -9,7 +9,8 @@
 //!
 //! The second and the third also go once they are too old. An object goes with the last snapshot that needs it.
 //!
-//! To make room for a [`Need`], the fourth go only if they are larger than that, and only as far as it takes.
+//! To make room for a [`Need`], the fourth go only if they are more than twice as large as that, and only as far as it
+//! takes. Otherwise processes of about one size would take turns to push each other out.
 
 use crate::base::id::{Digest, ProcessId};
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -119,13 +120,13 @@ impl Inventory {
         self.need.as_ref().map_or(&[], |need| &need.objects)
     }
 
-    /// Whether a running process's file stays whatever the size, since it is no larger than the one that needs the room.
+    /// Whether a running process's file stays whatever the size, since it is not much larger than the one that needs the room.
     fn is_spared(&self, owned: &ProcessFile) -> bool {
         let Some(need) = &self.need else {
             return false;
         };
-        let is_no_larger = size_with_objects(owned, &self.objects) <= need.total_bytes;
-        owned.file.path == need.path || (owned.running.is_some() && is_no_larger)
+        let is_alike = size_with_objects(owned, &self.objects) / 2 <= need.total_bytes;
+        owned.file.path == need.path || (owned.running.is_some() && is_alike)
     }
 
     /// The size of the store with what is needed, if all goes that may go.
@@ -498,7 +499,7 @@ mod tests {
     }
 
     #[test]
-    fn room_is_made_at_the_cost_of_a_running_process_only_for_a_smaller_one() {
+    fn room_is_made_at_the_cost_of_a_running_process_only_for_a_much_smaller_one() {
         let ended = "unused old-table new-table old-ended cron new-ended";
         let (removed, left) = prune(policy(NEVER, 400), needing(70, &[]), "none");
         assert_eq!((&*removed, left.size), (ended, 395));
@@ -506,7 +507,7 @@ mod tests {
         assert_eq!(removed, format!("{ended} large-running db db-debug"));
 
         assert_eq!(needing(80, &[]).least_size(), 80);
-        assert_eq!(needing(310, &[]).least_size(), 310 + 320);
+        assert_eq!(needing(200, &[]).least_size(), 200 + 320);
     }
 
     #[test]
