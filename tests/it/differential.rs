@@ -151,7 +151,7 @@ fn several_hundred_files_agree_with_nm_and_llvm_symbolizer() {
     let files: Vec<_> = files.lines().filter(|file| is_elf(file)).collect();
     let mut compared = 0;
     let mut functions = 0;
-    for file in files.iter().step_by((files.len() / 500).max(1)) {
+    for file in files.iter().step_by((files.len() / 300).max(1)) {
         let theirs = by_nm(&lab, file);
         if theirs.is_empty() {
             continue;

@@ -15,12 +15,10 @@ fn assert_only_labels(names: &Names) {
 
 /// Maps the sandbox by its sentry, records its stubs, and checks what perf makes of them.
 fn profile(lab: &Lab, sandbox: &Container<'_>, options: &str, check: impl Fn(&Names)) {
-    lab.with_each_perf(|| {
-        lab.record(sandbox.map_stubs(options), "");
-        assert_only_labels(&lab.names("perf.data"));
-        check(lab.injected("").assert_named(99.0));
-        lab.sh("perfmap-gen inject -i fixed.data -o again.data; cmp fixed.data again.data");
-    });
+    lab.record(sandbox.map_stubs(options), "");
+    assert_only_labels(&lab.names("perf.data"));
+    check(lab.injected("").assert_named(99.0));
+    lab.sh("perfmap-gen inject -i fixed.data -o again.data; cmp fixed.data again.data");
 }
 
 /// Builds a guest, runs `command` under each build of gVisor, and checks what perf makes of it.
@@ -30,7 +28,8 @@ fn profile_guest(build: &str, command: &str, check: impl Fn(&Names)) {
     lab.sh(build);
     for runsc in runscs() {
         println!("under {runsc}");
-        profile(&lab, &lab.container(&runsc, command), "", &check);
+        let sandbox = lab.container(&runsc, command);
+        lab.with_next_perf(|| profile(&lab, &sandbox, "", &check));
     }
 }
 
@@ -60,12 +59,14 @@ fn has_systrap(lab: &Lab, runsc: &str) -> bool {
 }
 
 #[test]
-fn a_one_page_dynamic_program() {
-    profile_guest(
-        "cc -O1 $F/split.c -o rootfs/bin/app",
-        "exec /bin/app",
-        assert_split_in_app,
-    );
+fn a_one_page_dynamic_program_with_each_gvisor_and_each_perf() {
+    let lab = lab!("root" "perf" "runsc" "busybox");
+    lab.rootfs();
+    lab.sh("cc -O1 $F/split.c -o rootfs/bin/app");
+    for runsc in runscs() {
+        let sandbox = lab.container(&runsc, "exec /bin/app");
+        lab.with_each_perf(|| profile(&lab, &sandbox, "", assert_split_in_app));
+    }
 }
 
 #[test]
@@ -199,7 +200,7 @@ fn a_shell_that_runs_two_programs_in_turn() {
         for runsc in runscs() {
             println!("{flags} under {runsc}");
             lab.sh(&format!("FLAGS={flags}; {TWO_PROGRAMS}"));
-            lab.with_each_perf(|| profile_two_programs_in_turn(&lab, &runsc));
+            lab.with_next_perf(|| profile_two_programs_in_turn(&lab, &runsc));
         }
     }
 }
@@ -257,7 +258,7 @@ fn two_sandboxes_at_once() {
         lab.sh(&format!("FLAGS=-no-pie; {TWO_PROGRAMS}"));
         let first = lab.container(&runsc, "exec /bin/first");
         let second = lab.container(&runsc, "exec /bin/second");
-        lab.with_each_perf(|| {
+        lab.with_next_perf(|| {
             let ours = first.map_stubs("");
             let theirs = second.map_stubs("");
             lab.record(format!("{ours},{theirs}"), "");
@@ -310,7 +311,7 @@ fn a_binary_written_by_the_guest() {
                     "/guest-binary-",
                 );
                 assert!(!lab.path("rootfs/bin/app").exists());
-                profile(&lab, &sandbox, "", assert_guest_split);
+                lab.with_next_perf(|| profile(&lab, &sandbox, "", assert_guest_split));
             }
         }
     }
@@ -338,7 +339,7 @@ fn a_binary_that_lies_in_pieces_in_a_memory_overlay() {
             script,
             "pieces of memfd:runsc-memory",
         );
-        profile(&lab, &sandbox, "", assert_guest_split);
+        lab.with_next_perf(|| profile(&lab, &sandbox, "", assert_guest_split));
     }
 }
 
@@ -356,7 +357,7 @@ fn a_binary_in_an_erofs_image() {
         "dev.gvisor.spec.rootfs.overlay": "memory",
     });
     let sandbox = lab.container_with(&runsc, "exec /bin/app", annotations);
-    profile(&lab, &sandbox, "", assert_guest_split);
+    lab.with_next_perf(|| profile(&lab, &sandbox, "", assert_guest_split));
 }
 
 #[test]
@@ -434,6 +435,6 @@ fn a_sidecar_inside_the_sandbox_maps_a_sibling_and_the_host_merges_it() {
             Some("one_quarter")
         );
         lab.write("guest.map", map);
-        profile(&lab, &sandbox, "--merge guest.map", assert_guest_split);
+        lab.with_next_perf(|| profile(&lab, &sandbox, "--merge guest.map", assert_guest_split));
     }
 }

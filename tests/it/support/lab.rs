@@ -8,6 +8,7 @@ use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::thread;
 
 /// Options for `perf record` that keep it short and its samples in user space.
 pub const SAMPLING: &str = "-q --no-bpf-event -e cpu-clock:u -F 4999";
@@ -27,6 +28,8 @@ const UNSET_VARIABLES: [&str; 4] = [
 pub struct Lab {
     dir: tempfile::TempDir,
     perf: RefCell<String>,
+    /// How often [`Lab::with_next_perf`] has been called.
+    perf_turns: Cell<usize>,
     /// How many scripts have been started in the background. Each has a log with its number.
     started: Cell<u32>,
 }
@@ -51,6 +54,7 @@ impl Lab {
         let lab = Self {
             dir,
             perf: RefCell::new(perfs().remove(0)),
+            perf_turns: Cell::new(0),
             started: Cell::new(0),
         };
         for need in needs {
@@ -65,11 +69,26 @@ impl Lab {
     /// Runs `test` with each build of perf as `$PERF`, each time with an empty home.
     pub fn with_each_perf(&self, mut test: impl FnMut()) {
         for perf in perfs() {
-            println!("with {perf}");
-            self.sh("rm -rf home perf.data perf.data.*");
-            self.perf.replace(perf);
-            test();
+            self.with_perf(perf, &mut test);
         }
+    }
+
+    /// Runs `test` with one build of perf, and with the following one at the next call.
+    ///
+    /// This is for a test with slow variants that differ only in how we find a binary, which perf never sees. The test's
+    /// name decides which build is the first, so that similar tests cover all builds between them.
+    pub fn with_next_perf(&self, test: impl FnOnce()) {
+        let perfs = perfs();
+        let first = thread::current().name().map_or(0, str::len);
+        let turn = self.perf_turns.replace(self.perf_turns.get() + 1);
+        self.with_perf(perfs[(first + turn) % perfs.len()].clone(), test);
+    }
+
+    fn with_perf(&self, perf: String, test: impl FnOnce()) {
+        println!("with {perf}");
+        self.sh("rm -rf home perf.data perf.data.*");
+        self.perf.replace(perf);
+        test();
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
