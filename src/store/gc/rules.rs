@@ -506,7 +506,9 @@ mod tests {
         let (removed, _) = prune(policy(NEVER, 400), needing(80, &[]), "none");
         assert_eq!(removed, format!("{ended} large-running db db-debug"));
 
-        assert_eq!(needing(80, &[]).least_size(), 80);
+        // The running processes have 110 and 310 bytes, of which they share 100.
+        assert_eq!(needing(50, &[]).least_size(), 50);
+        assert_eq!(needing(80, &[]).least_size(), 80 + 110);
         assert_eq!(needing(200, &[]).least_size(), 200 + 320);
     }
 
