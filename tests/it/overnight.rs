@@ -145,7 +145,7 @@ fn of_several_copies_of_a_recording_the_best_counts_once_whatever_its_file_s_tim
     let lab = lab!("perf");
     lab.sh(
         "cc -O1 $F/split.c -o app; mkdir copies; whole=copies/perf.data.$(date -d '1 minute' +%Y%m%d%H%M%S)00
-        $PERF record $SAMPLING -N -k mono -o $whole -- ./app 400 > out
+        $PERF record $SAMPLING --buildid-mmap -k mono -o $whole -- ./app 400 > out
         head -c $(($(stat -c %s $whole) / 2)) $whole > copies/a-half.data; touch -d '1 day ago' $whole",
     );
     let all = perf_s_count(&lab, "copies", "three_quarters");
