@@ -34,21 +34,24 @@ fn each_way_to_list_code_in_a_container_that_is_gone() {
             "$PERF record $SAMPLING -o perf.data -- {BOXED} $PWD/reuse map 300 > out"
         ));
         assert_eq!(lab.score_by_address("").right, 0);
-        for how in [
-            "map",
-            "dump",
-            "moves",
-            "buffered",
-            "rewritten",
-            "renamed",
-            "exit",
-            "map+fork",
-            "dump+fork",
-        ] {
-            // One pause of the follower contests all of its time, so a run must be much longer than that.
-            record_and_score(&lab, "", &format!("{BOXED} $PWD/reuse {how} 2400")).assert(95.0);
-        }
     });
+    for how in [
+        "map",
+        "dump",
+        "moves",
+        "buffered",
+        "rewritten",
+        "renamed",
+        "exit",
+        "map+fork",
+        "dump+fork",
+    ] {
+        // One pause of the follower contests all of its time, so a run must be much longer than that.
+        let workload = format!("{BOXED} $PWD/reuse {how} 2400");
+        lab.with_next_perf(|| {
+            record_and_score(&lab, "", &workload).assert(95.0);
+        });
+    }
 }
 
 #[test]
@@ -328,7 +331,7 @@ fn under_gvisor_with_a_tmp_that_the_gofer_serves() {
             } else {
                 runsc.clone()
             };
-            lab.with_each_perf(|| {
+            lab.with_next_perf(|| {
                 let sandbox = lab.container(
                     &runtime,
                     &format!(

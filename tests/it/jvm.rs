@@ -38,7 +38,7 @@ fn assert_marked_split(names: Names) {
 fn each_jdk_in_a_container_that_is_gone() {
     let Some((lab, jdks)) = jdks() else { return };
     for jdk in jdks {
-        lab.with_each_perf(|| {
+        lab.with_next_perf(|| {
             let java = lab.start(&format!("{BOXED} {jdk}/java {FLAGS} -cp $PWD Split"));
             let pid = java.innermost();
             lab.record(pid, "");

@@ -14,16 +14,16 @@ fn record(lab: &Lab, options: &str, command: &str) {
 #[test]
 fn node_with_functions_that_are_made_and_collected() {
     let lab = lab!("root" "perf" "node");
-    lab.with_each_perf(|| {
-        for flags in [
-            "--perf-basic-prof",
-            "--perf-prof",
-            "--perf-prof --perf-basic-prof",
-        ] {
+    for flags in [
+        "--perf-basic-prof",
+        "--perf-prof",
+        "--perf-prof --perf-basic-prof",
+    ] {
+        lab.with_next_perf(|| {
             record(&lab, "", &format!("node --expose-gc {flags} $F/phases.js"));
             lab.score_by_comm("").assert(90.0);
-        }
-    });
+        });
+    }
     lab.sh("perfmap-gen report --lines --sort symbol")
         .prints("JS:");
 }

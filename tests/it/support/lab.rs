@@ -75,8 +75,8 @@ impl Lab {
 
     /// Runs `test` with one build of perf, and with the following one at the next call.
     ///
-    /// This is for a test with slow variants that differ only in how we find a binary, which perf never sees. The test's
-    /// name decides which build is the first, so that similar tests cover all builds between them.
+    /// This is for a test with slow variants that differ only in where we find the names, which perf never sees. The
+    /// test's name decides which build is the first, so that similar tests cover all builds between them.
     pub fn with_next_perf(&self, test: impl FnOnce()) {
         let perfs = perfs();
         let first = thread::current().name().map_or(0, str::len);
