@@ -235,7 +235,8 @@ fn the_record_of_perf_s_other_commands_covers_exactly_the_selection() {
             // Nothing need contend for a lock, so this adds an event that has samples for sure.
             ("--cgroup $C/nap lock record -m 64 -e raw_syscalls:sys_enter", "nap"),
             ("--cgroup $C/nap trace record -m 64 -g", "nap"),
-            ("--cgroup $C/nap mem -t load record -p -g -F 9999", "nap"),
+            // perf has no event for loads alone on AMD processors.
+            ("--cgroup $C/nap mem -t load,store record -p -g -F 9999", "nap"),
             ("--cgroup $C/nap --cgroup $C/idler c2c record -u -g -F 9999", "idler nap"),
         ] {
             println!("{command}");
