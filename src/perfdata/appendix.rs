@@ -15,6 +15,8 @@ const VERSION: u32 = 1;
 const TRAILER_SIZE: u64 = 20;
 /// How much content one record holds at most.
 const MAX_RECORD_CONTENT: usize = 60 << 10;
+/// perf 7 warns of a record of our type that has less than 80 bytes, of which the content starts at byte 24.
+const MIN_PADDED_CONTENT: usize = 56;
 
 /// Takes the version off the front of `fields`, and fails unless it is ours.
 fn check_version(fields: &mut Fields<'_>) -> io::Result<()> {
@@ -53,7 +55,8 @@ pub(crate) fn split(file: &Blob) -> io::Result<Option<(Blob, Blob)>> {
 
 fn write_record(out: &mut Vec<u8>, content: &[u8]) {
     let size = (content.len() as u32).to_le_bytes();
-    let padding = vec![0; content.len().next_multiple_of(8) - content.len()];
+    let padded_size = content.len().next_multiple_of(8).max(MIN_PADDED_CONTENT);
+    let padding = vec![0; padded_size - content.len()];
     put_record(
         out,
         kind::HEADER_EVENT_TYPE,

@@ -105,8 +105,9 @@ fn pipe_mode_streams_and_carries_tracepoints() {
             lab.sh(&format!("{record} -o - -- sleep 0.6 | tee piped | perfmap-gen inject -i - -o - | cat > streamed"));
             lab.sh(&format!("perfmap-gen inject -i piped -o stored; {record} -o perf.data -- sleep 0.6; perfmap-gen inject --in-place"));
             for input in ["- < streamed", "- < stored", "perf.data"] {
-                let script = lab.sh(&format!("$PERF script -F event,ip,sym,dso -i {input}")).stdout;
-                let (clock, traced): (Vec<_>, Vec<_>) = script.lines().partition(|line| line.contains("cpu-clock"));
+                let script = lab.sh(&format!("$PERF script -F event,ip,sym,dso -i {input}"));
+                assert_eq!(script.stderr, "", "{options} {input}");
+                let (clock, traced): (Vec<_>, Vec<_>) = script.stdout.lines().partition(|line| line.contains("cpu-clock"));
                 let without_event = clock.iter().map(|line| line.split_once(":u:").unwrap().1);
                 Names::parse(&without_event.collect::<Vec<_>>().join("\n")).assert_split();
                 assert_eq!(traced.is_empty(), !options.contains("sched"), "{options} {input}");

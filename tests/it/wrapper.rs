@@ -1,7 +1,7 @@
 //! `perfmap-gen perf`, `pack` and `unpack`.
 
 use crate::lab;
-use crate::support::{Names, deleted, runscs};
+use crate::support::{BOXED, Names, deleted, runscs};
 use inferno::collapse::Collapse;
 use inferno::collapse::perf::Folder;
 
@@ -357,5 +357,22 @@ fn our_cache_is_perf_s_whatever_its_settings() {
             println!("{setup}; {inject_and_read}");
             Names::parse(&script.stdout).assert_split();
         }
+    }
+}
+
+#[test]
+fn a_stream_names_jobs_that_end_while_their_binaries_are_still_being_saved() {
+    let lab = lab!("root" "perf");
+    lab.sh("cc -O1 -static $F/split.c -o small; head -c 300M /dev/urandom > pad
+        cc -O1 -static -DMAJOR=large_major -DMINOR=large_minor $F/split.c -o large; objcopy --add-section .pad=pad large");
+    lab.sh(&format!(
+        "perfmap-gen perf record $SAMPLING -o - -- {BOXED} sh -c \"cp $PWD/large $PWD/small .; ./large 100; ./small 100\" > perf.data"
+    ));
+    let names = lab.names("perf.data");
+    for function in ["large_major", "three_quarters"] {
+        assert!(
+            names.count_where(|name, _| name == function) > 20,
+            "{names:#?}"
+        );
     }
 }

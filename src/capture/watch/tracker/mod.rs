@@ -174,9 +174,10 @@ impl Tracker<'_> {
         self.workers.flush();
     }
 
-    /// A function that another thread can call to have the JIT logs saved up to that moment.
-    pub fn jit_flusher(&self) -> impl Fn() + use<> {
-        self.workers.jit_flusher()
+    /// A function by which another thread can do the same as [`Self::flush`].
+    pub fn flusher(&self) -> impl Fn() + use<> {
+        let workers = self.workers.clone();
+        move || workers.flush()
     }
 
     /// Scans every process that the kernel has reported on, without waiting for its turn.

@@ -9,6 +9,7 @@ use crate::resolve::snapshot::Identity;
 use std::ops::Range;
 use std::sync::mpsc::{self, SyncSender};
 
+#[derive(Clone)]
 pub(super) struct Workers {
     keeper: SyncSender<KeeperJob>,
     jit_watcher: SyncSender<JitJob>,
@@ -57,17 +58,8 @@ impl Workers {
         let (done, answer) = mpsc::channel();
         _ = self.keeper.send(KeeperJob::Flush(done));
         _ = answer.recv();
-        flush_jit_logs(&self.jit_watcher);
+        let (done, answer) = mpsc::channel();
+        _ = self.jit_watcher.send(JitJob::Flush(done));
+        _ = answer.recv();
     }
-
-    pub fn jit_flusher(&self) -> impl Fn() + use<> {
-        let jit_watcher = self.jit_watcher.clone();
-        move || flush_jit_logs(&jit_watcher)
-    }
-}
-
-fn flush_jit_logs(jit_watcher: &SyncSender<JitJob>) {
-    let (done, answer) = mpsc::channel();
-    _ = jit_watcher.send(JitJob::Flush(done));
-    _ = answer.recv();
 }

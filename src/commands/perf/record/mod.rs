@@ -174,10 +174,11 @@ impl PerfRunner<'_> {
         self.signals.forward_to(Some(perf.id()));
         tracker.follow_children_of(perf.id(), self.samples_workload);
         std::thread::scope(|scope| {
-            let save_jit_logs = tracker.jit_flusher();
+            // A process may have ended by the time its samples come, and then only the store knows it.
+            let flush = tracker.flusher();
             let mut passing = None;
             if let Some(stream) = perf.stdout.take() {
-                let pass = move || pass_through(env, stream, cgroup_members, &save_jit_logs);
+                let pass = move || pass_through(env, stream, cgroup_members, &flush);
                 passing = Some(scope.spawn(pass));
             }
             let status = self.track_until_exit(tracker, &mut perf)?;
