@@ -1,7 +1,7 @@
 //! JIT code: a large jitdump, a range that is mapped again and again, a JVM with many methods, and Node.
 
 use crate::measure::{FRESH, compare, load_over};
-use crate::support::{Lab, program};
+use crate::support::{Lab, Running, program};
 
 fn jitdump(lab: &Lab) {
     lab.sh("cc -O1 $F/many.c -o many; mkdir dump; cd dump; $PERF record $SAMPLING -k 1 -o perf.data ../many functions 100000");
@@ -58,7 +58,7 @@ fn remaps(lab: &Lab) {
     );
 }
 
-/// The source of a program that runs 20,000 methods once each, and then waits.
+/// The source of a program that runs 20,000 methods once each, and then waits. With an argument it runs them for ever.
 fn many_methods() -> String {
     let mut methods = String::new();
     for n in 0..1000 {
@@ -68,19 +68,29 @@ fn many_methods() -> String {
     for n in 0..20 {
         classes += &format!("class C{n} {{ {methods} }}\n");
     }
-    let main = "class Many { public static void main(String[] a) throws Exception {
-        for (int n = 0; n < 20; n++) for (var m : Class.forName(\"C\" + n).getDeclaredMethods()) m.invoke(null, 1);
-        System.out.println(\"ready\"); Thread.sleep(600000); } }";
+    let main = "class Many { static void runAll() throws Exception {
+        for (int n = 0; n < 20; n++) for (var m : Class.forName(\"C\" + n).getDeclaredMethods()) m.invoke(null, 1); }
+        public static void main(String[] a) throws Exception {
+        runAll(); System.out.println(\"ready\"); while (a.length > 0) runAll(); Thread.sleep(600000); } }";
     classes + main
 }
 
-fn jvm(lab: &Lab, jdk: &str) {
+/// Starts a JVM on [`many_methods`], and waits until it has compiled them all.
+pub fn start_large_jvm(lab: &Lab, jdk: &str, argument: &str) -> Running {
     lab.write("Many.java", many_methods());
     lab.sh(&format!("{jdk}/javac -d classes Many.java"));
     let only = "-XX:CompileCommand=quiet '-XX:CompileCommand=compileonly,C*::m*' -Djdk.reflect.useNativeAccessorOnly=true";
-    let java = lab.start(&format!(
-        "{jdk}/java -Xcomp -XX:TieredStopAtLevel=3 {only} -cp classes Many"
-    ));
+    lab.start(&format!(
+        "{jdk}/java -Xcomp -XX:TieredStopAtLevel=3 {only} -cp classes Many {argument}"
+    ))
+}
+
+pub fn newest_jdk() -> Option<String> {
+    program("TEST_JDKS")?.rsplit(':').next().map(String::from)
+}
+
+fn jvm(lab: &Lab, jdk: &str) {
+    let java = start_large_jvm(lab, jdk, "");
     let ours = format!("perfmap-gen -q --pid {} -o out", java.pid);
     let map = java.map_path();
     let methods = lab
@@ -157,9 +167,8 @@ fn node(lab: &Lab, node: &str) {
 pub fn run(lab: &Lab) {
     jitdump(lab);
     remaps(lab);
-    if let Some(jdks) = program("TEST_JDKS") {
-        let newest = jdks.rsplit(':').next().unwrap();
-        jvm(lab, newest);
+    if let Some(jdk) = newest_jdk() {
+        jvm(lab, &jdk);
     }
 }
 

@@ -1,5 +1,6 @@
 //! The costs that must not grow with the length of a run.
 
+use crate::jits::{newest_jdk, start_large_jvm};
 use crate::measure::{FRESH, compare, cpu_seconds, load_over};
 use crate::support::{BOXED, Lab, runscs};
 
@@ -104,8 +105,8 @@ fn stream_against_file(lab: &Lab) {
 }
 
 fn live_stream_of_a_jvm(lab: &Lab) {
-    lab.sh("javac -d . $F/Churn.java");
-    let jvm = lab.start("java Churn");
+    let Some(jdk) = newest_jdk() else { return };
+    let jvm = start_large_jvm(lab, &jdk, "busy");
     let report = lab.sh(&format!(
         "{FRESH}; $PERF record $SAMPLING -g -o - -p {} -- sleep 10 | perfmap-gen -q inject -i - -o - > out
         perfmap-gen report --json -i out",
@@ -113,7 +114,7 @@ fn live_stream_of_a_jvm(lab: &Lab) {
     ));
     let report = report.json();
     println!(
-        "  a live stream of a JVM: {} samples, {} lost",
+        "  a live stream of a JVM with 20,000 methods: {} samples, {} lost",
         report["samples"], report["lost"]
     );
 }
