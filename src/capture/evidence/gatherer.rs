@@ -23,7 +23,7 @@ use crate::store::perf_cache::{BINARY, CacheEntry, PerfCache, SYMBOLS, VDSO_COPY
 use crate::store::{Store, perf_map};
 use crate::symbols::Binary;
 use crate::symbols::elf::Elf;
-use crate::sys::blob::Blob;
+use crate::sys::blob::{Blob, BlobKey};
 use crate::sys::clock;
 use crate::sys::fs::{self, Root};
 use std::cell::{OnceCell, RefCell};
@@ -42,6 +42,8 @@ pub(super) struct Gatherer<'a> {
     caches: Vec<PerfCache>,
     stored: SnapshotReader<'a>,
     kept_maps: OnceCell<Vec<KeptMap>>,
+    /// perf's cache has hard links to the host's files. Both names get one [`Blob`], so that it is hashed only once.
+    compared: Memo<BlobKey, Blob>,
     on_host: Memo<Name, Option<Rc<Candidate>>>,
     in_cache: Memo<BuildId, Rc<Cached>>,
     entries: Memo<BuildId, Option<Arc<Binary>>>,
@@ -58,6 +60,7 @@ impl<'a> Gatherer<'a> {
             caches: possible_caches(env, owner),
             stored: SnapshotReader::new(env),
             kept_maps: OnceCell::new(),
+            compared: Memo::new(),
             on_host: Memo::new(),
             in_cache: Memo::new(),
             entries: Memo::new(),
@@ -82,6 +85,7 @@ impl<'a> Gatherer<'a> {
         opened: io::Result<Blob>,
     ) -> Option<Candidate> {
         let file = opened.ok()?;
+        let file = self.compared.get(file.key(), || file);
         let candidate = examine(place, origin, Ok(file));
         if let Ok(elf) = &candidate.elf
             && let Ok(store) = self.env.store()
@@ -337,6 +341,7 @@ impl Evidence for Gatherer<'_> {
 
     fn forget(&self) {
         self.stored.forget();
+        self.compared.clear();
         self.on_host.clear();
         self.in_cache.clear();
     }

@@ -255,7 +255,13 @@ impl JitWorker {
         pause: Duration,
         now: Instant,
     ) -> bool {
-        let pause = pause.clamp(SHORTEST_SEARCH, self.interval.max(SHORTEST_SEARCH));
+        // Only a process's first log is urgent.
+        let shortest = if follower.has_files() {
+            SHORTEST_SEARCH.max(self.interval / 10)
+        } else {
+            SHORTEST_SEARCH
+        };
+        let pause = pause.clamp(shortest, self.interval.max(shortest));
         let mut has_changed = false;
         due.search = paced(SEARCH_SHARE, pause..LONGEST_REST, || {
             has_changed = follower.search()
