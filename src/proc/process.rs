@@ -136,6 +136,11 @@ impl Process {
         Stat::parse(&self.read("stat").ok()?)
     }
 
+    /// The pid that it knows itself by.
+    pub fn own_pid(&self) -> Pid {
+        self.nested_pids.last().copied().unwrap_or(self.id.pid)
+    }
+
     /// When it started, by the wall clock.
     pub fn started(&self) -> i64 {
         clock::booted().saturating_add(clock::ticks_to_nanos(self.id.start))

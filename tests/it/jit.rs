@@ -148,6 +148,27 @@ fn a_child_that_was_forked_earlier_has_what_it_inherited() {
 }
 
 #[test]
+fn a_child_that_has_unmapped_its_code_is_named_by_its_own_map() {
+    let lab = lab!("root" "perf");
+    // At once the child puts gen_81 where it has inherited gen_0. In the end it unmaps all its code, and waits.
+    let changes = r#"s/PERIOD_MS = 80/PERIOD_MS = 1000/; s/first += GENERATIONS;/function = make(first = 81);/
+        s/  if (is("exit")) write_whole();/if (is_child) { munmap(arena, PAGES * PAGE); puts("unmapped"); fflush(stdout); pause(); }/
+        s/  usleep(30000);/puts("ready"); fflush(stdout); getchar();/"#;
+    lab.sh(&format!(
+        "sed '{changes}' $F/reuse.c | cc -O1 -I$F -x c - -o reuse"
+    ));
+    let mut jit = lab.start(&format!("{BOXED} $PWD/reuse map+fork 500"));
+    let mut perf = lab.start_recording(&format!("-p {}", jit.innermost()));
+    jit.send_line();
+    jit.wait_for("unmapped", 1);
+    perf.stop("INT");
+    let names = lab.injected("");
+    let of_child = names.share_where(|name, _| name.starts_with("gen_81"));
+    assert!(of_child > 10.0, "{names:#?}");
+    lab.score_by_address("-i fixed.data").assert(0.0);
+}
+
+#[test]
 fn a_worker_that_shares_its_parent_s_code_and_map_has_proven_names() {
     let lab = lab!("root" "perf");
     // As in PHP, the parent only waits, and its child compiles into shared memory and writes to the inherited file.

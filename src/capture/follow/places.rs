@@ -73,17 +73,11 @@ impl Places {
         }
     }
 
-    /// The pid that the owner knows itself by.
-    fn own_pid(&self) -> Pid {
-        let innermost = self.owner.nested_pids.last();
-        innermost.copied().unwrap_or(self.owner.id.pid)
-    }
-
     /// The name of the log at `path`, if the path shows that it is the owner's. A forked child has its parent's open too.
     fn log_name(&self, path: &Name) -> Option<String> {
         let name = path_of(path).base();
         let (format, pid) = parse_name(&name)?;
-        if !self.is_sandbox() && pid != self.own_pid() {
+        if !self.is_sandbox() && pid != self.owner.own_pid() {
             return None;
         }
         Some(match format {
@@ -126,7 +120,7 @@ impl Places {
         match (in_name, dump::writer(file)) {
             // The header is yet to be written. A process that is no fork has only what it has mapped itself.
             (None, None) => mapper.id == self.owner.id && mapper.original().is_none(),
-            (in_name, in_header) => [in_name, in_header].contains(&Some(self.own_pid())),
+            (in_name, in_header) => [in_name, in_header].contains(&Some(self.owner.own_pid())),
         }
     }
 
@@ -167,7 +161,7 @@ impl Places {
         if self.is_sandbox() {
             directory.names()
         } else {
-            vec![Name::new(map_name(self.own_pid()))]
+            vec![Name::new(map_name(self.owner.own_pid()))]
         }
     }
 }

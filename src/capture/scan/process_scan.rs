@@ -26,6 +26,8 @@ pub(crate) struct ProcessScan {
     pub regions: Vec<Region>,
     /// The mappings that announce a jitdump.
     pub markers: Vec<Mapping>,
+    /// Whether it has written a map file.
+    pub has_map: bool,
     /// The names that its JIT code has, once they have been asked for.
     pub jit: Option<Arc<Binary>>,
     /// Whether it exited during the scan, so that some regions may be missing.
@@ -40,12 +42,12 @@ impl ProcessScan {
         self.identity.leader.unwrap_or(self.identity.id)
     }
 
-    /// Whether it has code that only a JIT's log could name.
+    /// Whether it has code that only a JIT's log could name, or has had some and has unmapped it.
     pub fn may_have_jit(&self) -> bool {
         let suggests_jit = |region: &Region| {
             region.outcome.is_err() || region.mapping.name.ends_with(b"/libjvm.so")
         };
-        !self.markers.is_empty() || self.regions.iter().any(suggests_jit)
+        self.has_map || !self.markers.is_empty() || self.regions.iter().any(suggests_jit)
     }
 
     /// What names a region: its binary, or else the JIT's names if any are in it.

@@ -17,6 +17,7 @@ use crate::proc::gvisor::Sandbox;
 use crate::proc::{Process, container};
 use crate::resolve::snapshot::{Identity, Region};
 use crate::runtimes::runtime::omits_code;
+use crate::store::perf_map;
 use crate::symbols::elf::Elf;
 use crate::symbols::mapped_binary::MappedBinary;
 use crate::sys::{clock, fs};
@@ -145,6 +146,7 @@ fn scan_mappings(
         scan: moment,
         regions,
         markers,
+        has_map: has_own_map(process),
         jit: None,
         exited: !is_alive,
         is_partial,
@@ -280,6 +282,17 @@ fn identify(process: &Process, around: &Surroundings, container: Option<Containe
         identity.leader = sandbox.leader_of(process).map(|leader| leader.id);
     }
     identity
+}
+
+/// Whether the map under a process's pid in its own /tmp is neither ours nor an earlier process's.
+fn has_own_map(process: &Process) -> bool {
+    let path = perf_map::path(process.own_pid());
+    let Ok(map) = process.root().and_then(|root| root.open(&path)) else {
+        return false;
+    };
+    map.stamp().is_some_and(|stamp| {
+        !perf_map::is_ours(stamp) && !perf_map::is_from_before(stamp, process.started())
+    })
 }
 
 /// Notes whom the process may have inherited JIT code from, and what its runtime was asked to list.
