@@ -26,6 +26,7 @@ mod overlay;
 mod own_names;
 pub(crate) mod plan;
 pub(crate) mod publish;
+mod selection;
 pub(crate) mod stream;
 mod summary;
 pub(crate) mod unaided;
@@ -33,7 +34,7 @@ pub(crate) mod vmlinux;
 pub(crate) mod write;
 
 use crate::base::error::{Context, Result};
-use crate::base::id::{BuildId, Pid};
+use crate::base::id::BuildId;
 use crate::base::reason::StepsTaken;
 use crate::capture::env::Env;
 use crate::capture::evidence::Resolvers;
@@ -43,7 +44,7 @@ use crate::perfdata::record::FileId;
 use crate::perfdata::recording::findings::Findings;
 use crate::perfdata::recording::timeline::{MapId, Timeline};
 use crate::perfdata::recording::{
-    Containers, Recording, SampledMappings, Subjects, Usage, UsageCounter,
+    Containers, Cursor, Recording, SampledMappings, Subjects, Usage, UsageCounter,
 };
 use crate::resolve::Resolver;
 use crate::store::perf_cache::PerfCache;
@@ -54,6 +55,7 @@ use overlay::Overlays;
 use plan::{Action, Choice, Plan, Planner, ReadWhere};
 use publish::Publisher;
 use rustc_hash::FxHashSet;
+pub(crate) use selection::Selection;
 use std::path::Path;
 pub(crate) use summary::{Summary, Totals};
 use write::{Kept, Rewrite};
@@ -132,9 +134,7 @@ pub(crate) fn prepare(
 
     let session = &resolver.session;
     let kept = match subjects {
-        Some(subjects) => {
-            outsiders::remove(recording, session, subjects, &usage.spaces, &mut plan)?
-        }
+        Some(subjects) => outsiders::remove(recording, session, subjects, &usage, &mut plan)?,
         None => Kept::everything(recording),
     };
     let mut new_build_ids = Vec::new();
@@ -230,25 +230,25 @@ fn entries_in_kept_records(timeline: &Timeline, choice: &Choice) -> FxHashSet<Bu
 }
 
 /// Fixes a finished recording where it is. `check` may object before anything is written.
-/// With `selected`, the pids that a recording of cgroups began with, it leaves out all other processes.
+/// With a `selection`, it leaves out all other processes, and then gives the file its final name.
 pub(crate) fn in_place(
     resolvers: &mut Resolvers<'_>,
     path: &Path,
     route: Route<'_>,
-    selected: Option<&[Pid]>,
+    selection: Option<&Selection>,
     check: impl FnOnce(&Resolver<'_>) -> Result<()>,
 ) -> Result<Summary> {
     let env = resolvers.env;
     write::check_closed(env, path)?;
     let (recording, session) = Recording::open(path)?;
     let resolver = resolvers.next(&recording, session)?;
-    let subjects = selected.map(|pids| Subjects::new(pids.iter().copied()));
+    let subjects = selection.map(Selection::subjects);
     let prepared = match prepare(env, &recording, &resolver, route, subjects) {
         Ok(prepared) => prepared,
         Err(error) => {
             // The other tenants must go even if no name can be added.
-            if let Some(selected) = selected {
-                only_remove_outsiders(path, selected)?;
+            if let Some(selection) = selection {
+                only_remove_outsiders(path, selection)?;
             }
             return Err(error);
         }
@@ -256,17 +256,28 @@ pub(crate) fn in_place(
     check(&resolver)?;
     write::in_place(&recording, &prepared.rewrite, path)?;
     resolvers.finish(resolver);
+    let mut destination = path.to_owned();
+    if let Some(selection) = selection {
+        selection.publish(path)?;
+        destination = selection.destination_of(path);
+    }
     // The command that has led here may be one that records, and running that again would not mend this file.
-    Ok(prepared.totals.summary(env.advisor_to_inject(path)))
+    Ok(prepared.totals.summary(env.advisor_to_inject(&destination)))
 }
 
-/// Takes all other processes out of a recording of cgroups that began with the `selected` pids, and adds no names.
-pub(crate) fn only_remove_outsiders(path: &Path, selected: &[Pid]) -> Result<()> {
+/// Takes all other processes out of a recording, adds no names, and gives the file its final name.
+pub(crate) fn only_remove_outsiders(path: &Path, selection: &Selection) -> Result<()> {
     let (recording, session) = Recording::open(path)?;
-    let subjects = Subjects::new(selected.iter().copied());
-    let sampled = SampledMappings::of(&session).spaces;
+    let usage = Usage::of(&recording, &session, &mut Cursor::new(&session.timeline))?;
     let mut plan = Plan::default();
-    let kept = outsiders::remove(&recording, &session, subjects, &sampled, &mut plan)?;
+    let kept = outsiders::remove(
+        &recording,
+        &session,
+        selection.subjects(),
+        &usage,
+        &mut plan,
+    )?;
     let rewrite = Rewrite::new(&recording, plan, kept, &[], Findings::default(), None)?;
-    write::in_place(&recording, &rewrite, path)
+    write::in_place(&recording, &rewrite, path)?;
+    selection.publish(path)
 }

@@ -4,11 +4,11 @@ use super::plan::Plan;
 use crate::base::error::{Context, Error, Result};
 use crate::base::id::Stamp;
 use crate::capture::env::Env;
-use crate::perfdata::attr::Events;
-use crate::perfdata::features::retain_build_ids;
+use crate::perfdata::cleaning::Cleaning;
+use crate::perfdata::features::{BUILD_IDS, retain_build_ids};
 use crate::perfdata::recording::findings::Findings;
 use crate::perfdata::recording::{Appendix, MAIN_PART, Recording, unreadable};
-use crate::perfdata::rewrite::Changes;
+use crate::perfdata::rewrite::{Changes, NewFeature};
 use crate::sys::atomic::{self, AtomicFile, OutputFile, cannot_write};
 use crate::sys::blob::Blob;
 use crate::sys::fs::Root;
@@ -26,17 +26,18 @@ use std::path::Path;
 pub(super) struct Kept {
     /// The header's table of build IDs, if it has one.
     pub build_ids: Option<Vec<u8>>,
-    /// The recording's events, if the unfilled part of each stack copy is to be cleared. It may hold the bytes of
-    /// other processes.
-    pub clear_samples: Option<Events>,
+    /// The header's other sections that lose something.
+    pub features: Vec<NewFeature>,
+    /// `None` if the samples stay as they are.
+    pub cleaning: Option<Cleaning>,
 }
 
 impl Kept {
     pub fn everything(recording: &Recording) -> Self {
-        let table = recording.build_ids();
+        let table = recording.feature(BUILD_IDS);
         Self {
             build_ids: table.and_then(|table| retain_build_ids(&table, |_| true)),
-            clear_samples: None,
+            ..Self::default()
         }
     }
 }
@@ -45,13 +46,13 @@ impl Kept {
 #[derive(Default)]
 pub(crate) struct Rewrite {
     plan: Plan,
-    /// The header's table of build IDs, if it changes.
-    build_ids: Option<Vec<u8>>,
+    /// The header's sections that change.
+    features: Vec<NewFeature>,
     /// The findings, and what it takes to undo the plan.
     appendix: Vec<u8>,
     /// Whether it leaves anything out, which the appendix does not show.
     removes: bool,
-    clear_samples: Option<Events>,
+    cleaning: Option<Cleaning>,
 }
 
 fn encode_appendix(
@@ -86,19 +87,25 @@ impl Rewrite {
     ) -> Result<Self> {
         let appendix = encode_appendix(recording, &plan, &kept, findings, span)
             .map_err(|error| unreadable(&recording.name, error))?;
-        let original_build_ids = recording.build_ids();
+        let original_build_ids = recording.feature(BUILD_IDS);
         let removes_build_ids = kept.build_ids.is_some() && kept.build_ids != original_build_ids;
-        let removes = plan.removes_records() || removes_build_ids || kept.clear_samples.is_some();
-        let mut build_ids = kept.build_ids.map(|kept| [&kept, new_build_ids].concat());
-        if build_ids == original_build_ids {
-            build_ids = None;
+        let removes = plan.removes_records()
+            || removes_build_ids
+            || !kept.features.is_empty()
+            || kept.cleaning.is_some();
+        let mut features = kept.features;
+        if let Some(mut build_ids) = kept.build_ids {
+            build_ids.extend(new_build_ids);
+            if Some(&build_ids) != original_build_ids.as_ref() {
+                features.push((BUILD_IDS, build_ids));
+            }
         }
         Ok(Self {
             plan,
-            build_ids,
+            features,
             appendix,
             removes,
-            clear_samples: kept.clear_samples,
+            cleaning: kept.cleaning,
         })
     }
 
@@ -122,9 +129,9 @@ impl Rewrite {
         out: &mut File,
     ) -> io::Result<()> {
         let mut changes = Changes::of_records(self.plan.edits_of(index));
-        changes.clear_samples = self.clear_samples.as_ref();
+        changes.cleaning = self.cleaning.as_ref();
         if index == 0 {
-            changes.build_ids = self.build_ids.as_deref();
+            changes.features = &self.features;
             changes.appendix = &self.appendix;
         }
         let (_, part) = &recording.parts[index];

@@ -2,6 +2,7 @@
 
 use super::fields::{Fields, pair};
 use super::raw::{RECORD_HEADER_SIZE, RawRecord, kind};
+use super::task_fields::TaskFields;
 use field::*;
 use perf_event_open_sys::bindings as abi;
 use rustc_hash::FxHashMap;
@@ -133,8 +134,12 @@ pub(crate) struct Event {
     pub clock: Option<i32>,
     /// Whether it counts nanoseconds.
     pub is_time: bool,
-    /// Its ID in tracefs, while that is all that is known of it.
-    pub unnamed_tracepoint: Option<u64>,
+    /// Whether the recording has given it a name.
+    pub(super) is_named: bool,
+    /// Its ID in tracefs, if it is a tracepoint.
+    pub tracepoint: Option<u64>,
+    /// Where a tracepoint's data names tasks. `None` without its format.
+    pub named_tasks: Option<Vec<TaskFields>>,
     /// Whether each new thread gets a counter of its own.
     pub is_inherited: bool,
     /// The bytes of a sample between its time and its period.
@@ -171,7 +176,9 @@ impl Event {
             period,
             clock: (flags & flag::USE_CLOCKID != 0).then_some(clockid),
             is_time: event_type == abi::PERF_TYPE_SOFTWARE && is_clock,
-            unnamed_tracepoint: (event_type == abi::PERF_TYPE_TRACEPOINT).then_some(config),
+            is_named: false,
+            tracepoint: (event_type == abi::PERF_TYPE_TRACEPOINT).then_some(config),
+            named_tasks: None,
             is_inherited: flags & flag::INHERIT != 0,
             gap: 8 * (sample_type & (ADDR | ID | STREAM_ID | CPU)).count_ones() as usize,
             defers_chains: flags & flag::DEFER_CALLCHAIN != 0,
@@ -181,7 +188,7 @@ impl Event {
 
     pub fn rename(&mut self, name: String) {
         self.name = name;
-        self.unnamed_tracepoint = None;
+        self.is_named = true;
     }
 
     /// Whether its branch stack is the processor's record of the calls that have not returned.
@@ -278,6 +285,14 @@ impl Events {
     /// Whether samples hold a copy of the stack, to be unwound later.
     pub fn copy_stacks(&self) -> bool {
         self.list.iter().any(|event| event.has(STACK_USER))
+    }
+
+    /// Whether the data of a tracepoint names tasks, which need not be the one that was sampled.
+    pub fn name_tasks(&self) -> bool {
+        self.list
+            .iter()
+            .filter_map(|event| event.named_tasks.as_ref())
+            .any(|tasks| !tasks.is_empty())
     }
 
     /// The event of a record, and its index. perf makes sure that all events have their IDs at the same place.

@@ -5,13 +5,14 @@
 use super::attr::Events;
 use super::fields::{Fields, padded};
 use super::raw::{CpuMode, RawRecord, kind, misc, put_record};
-use super::tracing_data::tracepoint_names;
+use super::tracing_data::tracepoints;
 use crate::base::id::BuildId;
 use crate::base::text::{Name, printable, until_nul};
 use perf_event_open_sys::bindings::PERF_ATTR_SIZE_VER0;
 use rustc_hash::FxHashMap;
 
 // The numbers of the feature sections.
+pub(crate) const TRACING_DATA: usize = 1;
 pub(crate) const BUILD_IDS: usize = 2;
 pub(crate) const HOSTNAME: usize = 3;
 pub(crate) const OS_RELEASE: usize = 4;
@@ -20,6 +21,8 @@ pub(crate) const CPU_COUNTS: usize = 7;
 pub(crate) const EVENT_NAMES: usize = 12;
 pub(crate) const AUXTRACE_INDEX: usize = 18;
 pub(crate) const DIRECTORY_FORMAT: usize = 24;
+pub(crate) const BPF_PROGRAMS: usize = 25;
+pub(crate) const BPF_TYPES: usize = 26;
 pub(crate) const COMPRESSION: usize = 27;
 const CLOCK_DATA: usize = 29;
 
@@ -130,7 +133,8 @@ pub(crate) fn retain_build_ids(table: &[u8], wanted: impl Fn(&Name) -> bool) -> 
 
 impl RecordingInfo {
     /// The features that [`Self::add_feature`] has a use for.
-    pub const WANTED: [usize; 6] = [
+    pub const WANTED: [usize; 7] = [
+        TRACING_DATA,
         BUILD_IDS,
         HOSTNAME,
         OS_RELEASE,
@@ -143,6 +147,7 @@ impl RecordingInfo {
     pub fn add_feature(&mut self, feature: usize, bytes: &[u8]) {
         let mut fields = Fields(bytes);
         match feature {
+            TRACING_DATA => _ = self.add_tracing_data(bytes),
             BUILD_IDS => self.add_build_ids(bytes),
             HOSTNAME => self.hostname = take_string(&mut fields),
             OS_RELEASE => self.os_release = take_string(&mut fields),
@@ -186,14 +191,16 @@ impl RecordingInfo {
         Some(())
     }
 
-    /// Names the tracepoints that nothing else has named, from the formats that perf copied out of tracefs.
+    /// Takes in the formats that perf copied out of tracefs. They name the tracepoints that nothing else has named.
     pub fn add_tracing_data(&mut self, bytes: &[u8]) -> Option<()> {
-        let names = tracepoint_names(bytes)?;
+        let tracepoints = tracepoints(bytes)?;
         for event in &mut self.events.list {
-            if let Some(id) = event.unnamed_tracepoint
-                && let Some(name) = names.get(&id)
-            {
-                event.rename(name.clone());
+            let Some(tracepoint) = event.tracepoint.and_then(|id| tracepoints.get(&id)) else {
+                continue;
+            };
+            event.named_tasks = Some(tracepoint.named_tasks.clone());
+            if !event.is_named {
+                event.rename(tracepoint.name.clone());
             }
         }
         Some(())

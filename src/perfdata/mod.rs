@@ -14,7 +14,9 @@
 pub(crate) mod appendix;
 pub(crate) mod attr;
 mod blocks;
+pub(crate) mod bpf_programs;
 mod buffer;
+pub(crate) mod cleaning;
 mod edits;
 pub(crate) mod features;
 mod fields;
@@ -29,7 +31,8 @@ pub(crate) mod recording;
 mod relocate;
 pub(crate) mod rewrite;
 pub(crate) mod sample;
-mod tracing_data;
+pub(crate) mod task_fields;
+pub(crate) mod tracing_data;
 mod unpack;
 
 #[cfg(test)]

@@ -28,8 +28,8 @@ pub(super) struct FileEdit<'a> {
     pub new_data: Span<FileOffset>,
     pub edits: &'a Edits,
     pub packing: Packing,
-    /// Another content for the table of build IDs, if the file has one.
-    pub build_ids: Option<&'a [u8]>,
+    /// The numbers of the feature sections that get another content, each with that content.
+    pub features: &'a [(usize, Vec<u8>)],
 }
 
 impl FileEdit<'_> {
@@ -49,20 +49,22 @@ impl FileEdit<'_> {
         for (start, bytes) in same_size.into_iter().chain(auxtrace_index) {
             add_patch(&mut patches, start, bytes.len(), bytes)?;
         }
-        if let Some((table, new)) = self.replaced_build_ids() {
+        for (section, new) in self.replaced_features() {
             add_patch(
                 &mut patches,
-                table.start,
-                table.len() as usize,
+                section.start,
+                section.len() as usize,
                 new.to_vec(),
             )?;
         }
         Ok(patches)
     }
 
-    /// The place of the table of build IDs and its new content, if it gets one.
-    fn replaced_build_ids(&self) -> Option<(Span<FileOffset>, &[u8])> {
-        self.header.feature(features::BUILD_IDS).zip(self.build_ids)
+    /// The place and the new content of each feature section that gets one.
+    fn replaced_features(&self) -> impl Iterator<Item = (Span<FileOffset>, &[u8])> {
+        self.features
+            .iter()
+            .filter_map(|(number, new)| Some((self.header.feature(*number)?, &new[..])))
     }
 
     /// Where a section of the old file is in the new one.
@@ -73,11 +75,11 @@ impl FileEdit<'_> {
         }
         let mut start = self.new_data.end.plus(section.start.since(old_data_end));
         let mut size = section.len();
-        if let Some((table, new)) = self.replaced_build_ids() {
-            if section == table {
+        for (replaced, new) in self.replaced_features() {
+            if section == replaced {
                 size = new.len() as u64;
-            } else if section.start >= table.end {
-                start = start.plus((new.len() as u64).wrapping_sub(table.len()));
+            } else if section.start >= replaced.end {
+                start = start.plus((new.len() as u64).wrapping_sub(replaced.len()));
             }
         }
         Span::sized(start, size)

@@ -1,39 +1,40 @@
 //! Copies a file with some records replaced, and keeps every offset in it true.
 
-use super::attr::Events;
+use super::cleaning::{Cleaning, cleaned};
 pub(crate) use super::edits::{Edits, write_edited};
 use super::edits::{Growth, splice};
 use super::header::Header;
 use super::journal::Journal;
 use super::reader::{Form, Item, RecordReader};
 use super::relocate::{FileEdit, Packing};
-use super::sample::without_stale_bytes;
-use super::{appendix, blocks, features};
+use super::{appendix, blocks};
 use crate::base::addr::{FileOffset, Span};
 use crate::base::error::invalid;
 use crate::sys::blob::Blob;
 use std::fs::File;
 use std::io::{self, Write};
 
+/// The number of one of the header's feature sections, and another content for it.
+pub(crate) type NewFeature = (usize, Vec<u8>);
+
 /// All that changes in one file.
 #[derive(Clone, Copy)]
 pub(crate) struct Changes<'a> {
     pub edits: &'a Edits,
-    /// Another content for the header's table of build IDs, if the file has one.
-    pub build_ids: Option<&'a [u8]>,
+    /// Those that the file does not have are not added.
+    pub features: &'a [NewFeature],
     /// The content of our [`appendix`], if there is to be one.
     pub appendix: &'a [u8],
-    /// The recording's events, if its samples are to be written [`without_stale_bytes`].
-    pub clear_samples: Option<&'a Events>,
+    pub cleaning: Option<&'a Cleaning>,
 }
 
 impl<'a> Changes<'a> {
     pub fn of_records(edits: &'a Edits) -> Self {
         Self {
             edits,
-            build_ids: None,
+            features: &[],
             appendix: &[],
-            clear_samples: None,
+            cleaning: None,
         }
     }
 }
@@ -90,9 +91,9 @@ impl DataFile {
         self.file.slice(self.data.start.0, self.data.len())
     }
 
-    /// The header's table of build IDs, if there is one.
-    pub fn build_ids(&self) -> Option<Vec<u8>> {
-        let section = self.header.as_ref()?.feature(features::BUILD_IDS)?;
+    /// The content of one of the header's feature sections, if it has any.
+    pub fn feature(&self, number: usize) -> Option<Vec<u8>> {
+        let section = self.header.as_ref()?.feature(number)?;
         if section.is_empty() {
             return None;
         }
@@ -175,7 +176,7 @@ impl DataFile {
 
     fn write(&self, changes: Changes<'_>, out: &mut File) -> io::Result<()> {
         // Unless the records have to be read one by one, all between two edits is copied in one piece.
-        if !self.must_unpack_for(changes.edits) && changes.clear_samples.is_none() {
+        if !self.must_unpack_for(changes.edits) && changes.cleaning.is_none() {
             let file = self.changed(changes)?;
             return blocks::write(out, file.len(), |out| out.copy(&file));
         }
@@ -198,8 +199,10 @@ impl DataFile {
             if item.form == Form::Container {
                 continue;
             }
-            let cleared = match (item.record(), changes.clear_samples) {
-                (Some(record), Some(events)) => without_stale_bytes(record, events),
+            let cleared = match (item.record(), changes.cleaning) {
+                (Some(record), Some(Cleaning { events, own_tasks })) => {
+                    cleaned(record, events, own_tasks.as_ref())
+                }
                 _ => None,
             };
             let bytes = cleared.as_deref().unwrap_or(item.bytes);
@@ -223,7 +226,7 @@ impl DataFile {
         let mut after = self.file.slice(header.data.end.0, u64::MAX);
 
         let is_header_still_true = changes.edits.is_empty()
-            && changes.build_ids.is_none()
+            && changes.features.is_empty()
             && packing == Packing::AsStored
             && self.is_finished();
         if !is_header_still_true {
@@ -234,7 +237,7 @@ impl DataFile {
                 new_data: Span::sized(self.data.start, data_size),
                 edits: changes.edits,
                 packing,
-                build_ids: changes.build_ids,
+                features: changes.features,
             };
             let mut patches_before = relocation.patches()?;
             let mut patches_after = Edits::new();

@@ -6,7 +6,7 @@
 use super::attr::field::*;
 use super::attr::{Event, Events};
 use super::fields::Fields;
-use super::raw::{CpuMode, RawRecord, kind};
+use super::raw::{CpuMode, RawRecord};
 use crate::base::addr::ProcessAddr;
 use crate::base::id::Pid;
 use perf_event_open_sys::bindings as abi;
@@ -82,6 +82,8 @@ pub(crate) struct Stack<'a> {
     pub entries: Fields<'a>,
     /// Stands for the user-space part of the chain, which comes in a record of its own.
     cookie: Option<u64>,
+    /// The data of a tracepoint, which lies between the call chain and the branches.
+    pub raw: &'a [u8],
     /// The entries of a branch stack, if they are calls.
     calls: &'a [u8],
     /// Whether it has user-space registers and was meant to have `memory`.
@@ -223,7 +225,7 @@ impl<'a> Stack<'a> {
         }
         if layout.has(RAW) {
             let size = rest.u32()?;
-            rest.take(size.into())?;
+            self.raw = rest.take(size.into())?;
         }
         if layout.has(BRANCH_STACK) {
             self.read_branches(layout, &mut rest)?;
@@ -348,30 +350,10 @@ pub(crate) fn chain(
     })
 }
 
-/// A copy of a sample with zeros in the part of its stack copy that the kernel did not fill, if there is such a part.
-/// The kernel leaves there what its ring buffer held before, which includes the records of other processes.
-pub(crate) fn without_stale_bytes(record: RawRecord<'_>, events: &Events) -> Option<Vec<u8>> {
-    if record.kind() != kind::SAMPLE {
-        return None;
-    }
-    let filled = Sample::parse(record, events)?.stack().memory;
-    let record_addr = record.0.as_ptr().addr();
-    let start = filled.as_ptr().addr().checked_sub(record_addr)?;
-    // The size of the whole copy comes right before it.
-    let size = Fields(record.0.get(start.checked_sub(8)?..start)?).u64()?;
-    let stale = start + filled.len()..start.checked_add(size as usize)?;
-    if stale.is_empty() {
-        return None;
-    }
-    let mut cleared = record.0.to_vec();
-    cleared.get_mut(stale)?.fill(0);
-    Some(cleared)
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::perfdata::{put_record, words};
+    use crate::perfdata::{kind, put_record, words};
 
     #[test]
     fn a_call_chain_is_split_at_its_markers() {

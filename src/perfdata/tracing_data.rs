@@ -1,6 +1,7 @@
-//! The names of tracepoints, from the files that perf copies out of tracefs into a recording.
+//! The files that perf copies out of tracefs into a recording: the formats of its tracepoints, and a list of comms.
 
 use super::fields::Fields;
+use super::task_fields::{TaskFields, task_fields};
 use crate::base::text::{lines, printable};
 use rustc_hash::FxHashMap;
 
@@ -8,11 +9,41 @@ const MAGIC: &[u8] = b"\x17\x08\x44tracing";
 /// No real name or ID is this long.
 const MAX_VALUE_SIZE: usize = 255;
 
-/// `SYSTEM:NAME` for the ID of each tracepoint. `None` if any of the data is damaged.
-pub(super) fn tracepoint_names(data: &[u8]) -> Option<FxHashMap<u64, String>> {
-    let mut fields = Fields(data.strip_prefix(MAGIC)?);
-    skip_to_systems(&mut fields)?;
-    let mut names = FxHashMap::default();
+#[derive(Debug, PartialEq, Eq)]
+pub(super) struct Tracepoint {
+    /// `SYSTEM:NAME`.
+    pub name: String,
+    pub named_tasks: Vec<TaskFields>,
+}
+
+/// The tracepoints by their IDs. `None` if any of their data is damaged.
+pub(super) fn tracepoints(data: &[u8]) -> Option<FxHashMap<u64, Tracepoint>> {
+    take_tracepoints(&mut Fields(data))
+}
+
+/// A copy with a blank list of comms, if that list has any. It is of the tasks that ftrace has seen on the whole machine.
+pub(crate) fn without_comms(data: &[u8]) -> Option<Vec<u8>> {
+    let mut fields = Fields(data);
+    take_tracepoints(&mut fields)?;
+    // These are the kernel's symbols and its `printk` formats.
+    for _ in 0..2 {
+        let size = fields.u32()?;
+        fields.take(size.into())?;
+    }
+    let comms = take_file(&mut fields)?;
+    if comms.trim_ascii().is_empty() {
+        return None;
+    }
+    let end = data.len() - fields.0.len();
+    let mut cleared = data.to_vec();
+    cleared[end - comms.len()..end].fill(b'\n');
+    Some(cleared)
+}
+
+fn take_tracepoints(fields: &mut Fields<'_>) -> Option<FxHashMap<u64, Tracepoint>> {
+    fields.0 = fields.0.strip_prefix(MAGIC)?;
+    skip_to_systems(fields)?;
+    let mut tracepoints = FxHashMap::default();
     let system_count = fields.u32()?;
     for _ in 0..system_count {
         let system = fields.c_string()?;
@@ -21,14 +52,19 @@ pub(super) fn tracepoint_names(data: &[u8]) -> Option<FxHashMap<u64, String>> {
         }
         let tracepoint_count = fields.u32()?;
         for _ in 0..tracepoint_count {
-            let mut format = lines(take_file(&mut fields)?);
+            let file = take_file(fields)?;
+            let mut format = lines(file);
             let name = value_of(format.next()?, b"name: ")?;
             let id = value_of(format.next()?, b"ID: ")?;
             let id = printable(id).parse().ok()?;
-            names.insert(id, format!("{}:{}", printable(system), printable(name)));
+            let tracepoint = Tracepoint {
+                name: format!("{}:{}", printable(system), printable(name)),
+                named_tasks: task_fields(file),
+            };
+            tracepoints.insert(id, tracepoint);
         }
     }
-    Some(names)
+    Some(tracepoints)
 }
 
 fn skip_to_systems(fields: &mut Fields<'_>) -> Option<()> {
@@ -65,10 +101,9 @@ mod tests {
         [&(content.len() as u64).to_le_bytes(), content.as_bytes()].concat()
     }
 
-    #[test]
-    fn a_tracepoint_is_named_after_its_system_unless_the_data_is_cut() {
+    fn formats() -> Vec<u8> {
         let one = 1u32.to_le_bytes();
-        let data = [
+        [
             MAGIC,
             b"0.6\0\0\x08\0\x10\0\0header_page\0",
             &file("page"),
@@ -81,9 +116,28 @@ mod tests {
             &one,
             &file("name: sched_switch\nID: 316\nformat:\n"),
         ]
-        .concat();
-        let names = Vec::from_iter(tracepoint_names(&data).unwrap());
-        assert_eq!(names, [(316, "sched:sched_switch".to_owned())]);
-        assert_eq!(tracepoint_names(&data[..data.len() - 1]), None);
+        .concat()
+    }
+
+    #[test]
+    fn a_tracepoint_is_named_after_its_system_unless_the_data_is_cut() {
+        let data = formats();
+        assert_eq!(tracepoints(&data).unwrap()[&316].name, "sched:sched_switch");
+        assert_eq!(tracepoints(&data[..data.len() - 1]), None);
+    }
+
+    #[test]
+    fn only_the_list_of_comms_is_cleared() {
+        let with = |comms| {
+            [
+                &formats(),
+                &b"\0\0\0\0\x02\0\0\0%s"[..],
+                &file(comms),
+                b"\0",
+            ]
+            .concat()
+        };
+        assert_eq!(without_comms(&with("7 db\n")), Some(with("\n\n\n\n\n")));
+        assert_eq!(without_comms(&with("\n\n")), None);
     }
 }

@@ -6,7 +6,8 @@ use std::fs;
 
 fn grower_lab() -> Option<Lab> {
     let lab = Lab::new(&["root", "perf"])?;
-    lab.sh("cc -O1 $F/grower.c -o grower");
+    // Each perf that another test runs links the C library into its cache, and a file that is touched is read again.
+    lab.sh("cc -O1 -static $F/grower.c -o grower");
     Some(lab)
 }
 
@@ -45,11 +46,12 @@ fn score(lab: &Lab, recording: &str) -> Score {
 fn watch_reads_only_the_new_lines_of_a_jit_that_uses_mprotect() {
     let Some(lab) = grower_lab() else { return };
     let jit = lab.start("./grower protect 100000");
-    let watch = start_watch(&lab, &format!("--store store --pid {}", jit.pid));
+    let mut watch = start_watch(&lab, &format!("--store store --pid {}", jit.pid));
+    watch.wait_for("saved pid", 1);
     wait_until("the map is saved", || {
         lab.succeeds("grep -q hot_ store/boots/*/*.jit/*.0")
     });
-    // Meanwhile `watch` finishes what it reads only once, such as the kernel's symbols and the C library.
+    // Meanwhile `watch` finishes what it reads only once, such as the kernel's symbols.
     let_it_grow(&jit);
     let before = io_bytes(&watch, "rchar");
     let_it_grow(&jit);

@@ -14,6 +14,9 @@ struct Tenants<'a> {
 /// A cgroup that no test selects. Its name must appear in no recording.
 const OUTSIDER: &str = "secret-of-other";
 
+/// A script that runs its arguments with tracefs mounted.
+const WITH_TRACEFS: &str = r#"mount -t tracefs none /sys/kernel/tracing 2> /dev/null; exec "$@""#;
+
 impl<'a> Tenants<'a> {
     fn start(lab: &'a Lab, test: &str) -> Self {
         let mount = lab.sh("findmnt -nro TARGET -t cgroup2 | head -1").stdout;
@@ -80,10 +83,7 @@ impl Drop for Tenants<'_> {
 fn every_event_covers_exactly_two_cgroups_and_keeps_its_filter() {
     let lab = lab!("root" "perf");
     let tenants = Tenants::start(&lab, "events");
-    lab.write(
-        "tracefs",
-        "mount -t tracefs none /sys/kernel/tracing 2> /dev/null; exec \"$@\"",
-    );
+    lab.write("tracefs", WITH_TRACEFS);
     lab.with_each_perf(|| {
         let all = tenants.sampled(
             "-e 'sched:sched_stat_r*' -e '{cpu-clock,task-clock}' -e 'sched:sched_process_e*'",
@@ -214,6 +214,91 @@ fn sched_record_keeps_both_ends_of_each_turn_and_nothing_of_other_processes() {
         "perfmap-gen perf --pid $nap sched record -o - -- true || test $? = 2",
     )
     .says("give -o a file");
+}
+
+#[test]
+fn a_tracepoint_names_no_task_outside_the_selection() {
+    let lab = lab!("root" "perf");
+    let mut tenants = Tenants::start(&lab, "fields");
+    lab.write("tracefs", WITH_TRACEFS);
+    lab.sh(&format!("mkdir busy; cp a busy/{OUTSIDER}"));
+    tenants.processes.push(lab.start(&format!("busy/{OUTSIDER}")));
+    // On one processor, the busy processes take turns.
+    for process in &tenants.processes {
+        lab.sh(&format!("taskset -pc 0 {}", process.pid));
+    }
+    let cgroups = tenants.selector(&["a", "b"]);
+    let pids = format!("{},{}", tenants.processes[0].pid, tenants.processes[1].pid);
+    let record = "record -q --no-bpf-event -e sched:sched_switch";
+    let run = |command: &str| {
+        println!("{command}");
+        lab.sh(&format!("unshare --mount sh tracefs {command} -- sleep 0.4"));
+        lab.sh("$PERF script")
+    };
+    lab.with_each_perf(|| {
+        run(&format!("$PERF {record} -p {pids} -o perf.data")).prints(&format!("next_comm={OUTSIDER}"));
+        for options in [
+            format!("{cgroups} {record} -o perf.data"),
+            format!("{cgroups} {record} -o - > perf.data"),
+            format!("--pid {pids} {record} -o perf.data"),
+        ] {
+            let events = run(&format!("perfmap-gen perf {options}"));
+            let events = events.prints("next_comm=- next_pid=0 ").stdout;
+            assert!(events.contains("next_comm=a ") || events.contains("next_comm=b "), "{events}");
+            assert_no_outsider(&lab);
+        }
+    });
+}
+
+#[test]
+fn only_the_bpf_programs_that_have_samples_are_in_a_recording() {
+    let lab = lab!("root" "perf");
+    let mut tenants = Tenants::start(&lab, "bpf");
+    for (cgroup, name) in [("a", "own_filter"), (OUTSIDER, "secret_filter")] {
+        lab.sh(&format!("sed s/multiply/{name}/ $F/bpf.c | cc -I $F -xc - -o {cgroup}.bpf"));
+        let start = format!("echo $$ > {}/{cgroup}/cgroup.procs; exec ./{cgroup}.bpf", tenants.top);
+        tenants.processes.push(lab.start(&format!("sh -c '{start}'")));
+    }
+    let selector = tenants.selector(&["a"]);
+    let check = |command: &str| {
+        println!("{command}");
+        lab.sh(&format!("rm -f perf.data; perfmap-gen {command} -- sleep 0.3"));
+        lab.sh("! grep -aq secret_filter perf.data");
+        lab.sh("$PERF script -F ip,sym").prints("_own_filter\n");
+    };
+    check(&format!("record -e cpu-clock {selector}"));
+    lab.with_each_perf(|| {
+        check(&format!("perf {selector} record -e cpu-clock -o - > perf.data"));
+        check(&format!("perf {selector} record -e cpu-clock -o perf.data"));
+        // `perf annotate` needs the header's copy of the program.
+        lab.sh("$PERF report --header-only -I").prints("_own_filter");
+    });
+}
+
+#[test]
+fn a_recording_of_a_cgroup_gets_its_name_only_once_the_others_are_out() {
+    let lab = lab!("root" "perf");
+    let tenants = Tenants::start(&lab, "killed");
+    let selector = tenants.selector(&["a"]);
+    for command in [
+        format!("perfmap-gen record -e cpu-clock:u {selector} -o out/perf.data"),
+        format!("perfmap-gen perf {selector} record $SAMPLING -o out/perf.data"),
+    ] {
+        lab.sh("rm -rf out; mkdir out; echo earlier > out/perf.data");
+        let mut recorder = lab.start(&format!("{command} -- sh -c 'echo ready; exec sleep 60'"));
+        recorder.signal_group("KILL");
+        recorder.wait();
+        assert_eq!(lab.read("out/perf.data"), "earlier\n");
+        lab.sh(&format!("rm out/perf.data.unfiltered; {command} -- sleep 0.2; ls out | xargs"))
+            .prints("perf.data perf.data.old\n");
+        assert_eq!(lab.read("out/perf.data.old"), "earlier\n");
+    }
+    lab.sh(&format!(
+        "rm -r out; mkdir out
+        perfmap-gen perf {selector} record $SAMPLING --switch-output=1s -o out/perf.data -- sleep 1.5
+        if grep -ar {OUTSIDER} out || ls out | grep -v '^perf.data.[0-9]*$'; then false; fi
+        test $(ls out | wc -l) -gt 1"
+    ));
 }
 
 /// A sysfs whose memory events, by Intel's and AMD's names, are the software clock.

@@ -12,14 +12,14 @@ mod writer;
 
 use super::{Outcome, catch_signals, print_json, targets};
 use crate::base::error::{Context, Error, Result};
-use crate::base::id::{Boot, Pid};
+use crate::base::id::Boot;
 use crate::base::log;
 use crate::base::text::count;
 use crate::capture::env::Env;
 use crate::capture::evidence::Resolvers;
 use crate::capture::scan::warn_of_platform;
 use crate::capture::watch::{self, Tracker, Upkeep, WHILE_RECORDING};
-use crate::inject::{self, Route, Summary};
+use crate::inject::{self, Route, Selection, Summary};
 use crate::proc::events::EventRings;
 use crate::proc::procfs::Numbering;
 use crate::proc::select::Selector;
@@ -32,7 +32,7 @@ use sampler::{Sampler, Target};
 use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::os::fd::AsFd;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Child, ExitStatus};
 use std::time::{Duration, Instant};
 use writer::RecordingWriter;
@@ -55,7 +55,18 @@ pub(super) fn run(env: &Env, options: &RecordOptions) -> Result<Outcome> {
     let signals = catch_signals()?;
     let (processes, target, mut sampler) = attach(env, options)?;
     processes.iter().for_each(warn_of_platform);
+    let pids = processes.iter().map(|process| process.id.pid).collect();
+    let selection = match target {
+        Target::Cgroups(_) => Some(Selection::among_all(pids, &options.output)),
+        Target::Threads(_) => Some(Selection::by_pid(pids, &options.output)),
+        Target::Everyone | Target::Workload => None,
+    };
+    let path = match &selection {
+        Some(selection) => &selection.unfiltered,
+        None => &options.output,
+    };
     let recorder = Recorder {
+        path,
         env,
         options,
         signals: &signals,
@@ -70,22 +81,13 @@ pub(super) fn run(env: &Env, options: &RecordOptions) -> Result<Outcome> {
         recorder.record(tracker, &mut sampler, pump)
     })?;
 
-    // With cgroups, the file has the mappings of the whole machine, and those of other processes must go.
-    let pids: Vec<Pid> = processes
-        .into_iter()
-        .map(|process| process.id.pid)
-        .collect();
-    let cgroup_members = match target {
-        Target::Cgroups(_) => Some(&pids[..]),
-        _ => None,
-    };
     if finished.counts.lost > 0 {
         log::warn(format!(
             "the kernel dropped {} because the recorder fell behind; lower -F, or raise -m",
             count(finished.counts.lost, "record")
         ));
     }
-    let summary = inject_output(env, options, cgroup_members)?;
+    let summary = inject_output(env, options, path, selection.as_ref())?;
     print_result(options, &finished.counts, &summary)?;
     match finished.workload_status {
         Some(status) if !status.success() => Ok(Outcome::ChildExited(status)),
@@ -160,6 +162,8 @@ fn has_new_threads(target: &Target, processes: &[Process]) -> bool {
 struct Recorder<'a> {
     env: &'a Env,
     options: &'a RecordOptions,
+    /// The file to write.
+    path: &'a Path,
     signals: &'a Signals,
     /// The sampled processes that were running before the recording.
     processes: &'a [Process],
@@ -226,7 +230,7 @@ impl Recorder<'_> {
         }
 
         let finished = counts.and_then(|counts| writer.finish(&self.boot).map(|()| counts));
-        match finished.context(|| cannot_write(&self.options.output)) {
+        match finished.context(|| cannot_write(self.path)) {
             Ok(counts) => Ok(FinishedRecording {
                 counts,
                 workload_status,
@@ -239,8 +243,7 @@ impl Recorder<'_> {
     }
 
     fn create_file(&self, sampler: &Sampler) -> Result<RecordingWriter> {
-        let output = &self.options.output;
-        RecordingWriter::create(output, &sampler.opened).context(|| cannot_write(output))
+        RecordingWriter::create(self.path, &sampler.opened).context(|| cannot_write(self.path))
     }
 
     /// The kernel reports only new mappings, so the records for those that exist already are synthesized.
@@ -292,17 +295,13 @@ impl Recorder<'_> {
 fn inject_output(
     env: &Env,
     options: &RecordOptions,
-    cgroup_members: Option<&[Pid]>,
+    path: &Path,
+    selection: Option<&Selection>,
 ) -> Result<Summary> {
-    let output = &options.output;
-    let injected = inject::in_place(
-        &mut Resolvers::new(env),
-        output,
-        Route::Cache,
-        cgroup_members,
-        |_| Ok(()),
-    );
+    let resolvers = &mut Resolvers::new(env);
+    let injected = inject::in_place(resolvers, path, Route::Cache, selection, |_| Ok(()));
     injected.map_err(|error| {
+        let output = if path.exists() { path } else { &options.output };
         error.detail(format!(
             "{} is written, and needs `perfmap-gen inject` with a writable --store and --buildid-dir",
             output.display()

@@ -4,7 +4,7 @@ use super::batch::Batch;
 use super::inflow::Inflow;
 use crate::perfdata::reader::{Form, RecordReader};
 use crate::perfdata::recording::findings::Findings;
-use crate::perfdata::recording::{restore_rest, spool};
+use crate::perfdata::recording::{TracingData, restore_rest, spool};
 use crate::perfdata::{RawRecord, appendix, kind};
 use crate::resolve::Resolver;
 use std::io::{self, Read};
@@ -22,6 +22,7 @@ const FINISHED_INIT: u32 = 82;
 pub(super) struct StreamInput {
     reader: RecordReader<Box<dyn Read>>,
     inflow: Inflow,
+    tracing_data: TracingData,
     /// Whether the stream had been rewritten before, and that has been taken back.
     is_restored: bool,
     pub has_ended: bool,
@@ -33,6 +34,7 @@ impl StreamInput {
         Self {
             reader: RecordReader::new(Box::new(records.clone()), false),
             inflow: records,
+            tracing_data: TracingData::default(),
             is_restored: false,
             has_ended: false,
         }
@@ -64,6 +66,7 @@ impl StreamInput {
                 }
                 continue;
             }
+            self.tracing_data.add(item, &mut resolver.session.facts);
             if let Some(record) = item.record() {
                 resolver.session.take_in(record, 0, item.position);
             }

@@ -241,10 +241,10 @@ fn count(resolver: &Resolver<'_>, batch: &Batch) -> Usage {
 
 /// Adds the processes and cgroups that have samples in a batch to the subjects.
 fn update_subjects(subjects: &mut Subjects, session: &Session, batch: &Batch, usage: &Usage) {
-    subjects.update(session, &usage.spaces);
-    if subjects.needs_samples() {
-        for (sample, _) in batch.samples(session) {
-            subjects.add_sample(&sample);
+    subjects.update(session, usage);
+    for item in batch.items() {
+        if let Some(record) = item.record() {
+            subjects.add_record(record, session);
         }
     }
 }

@@ -1,13 +1,14 @@
 //! Writes the rewritten stream.
 
 use super::batch::Batch;
-use crate::perfdata::appendix;
+use crate::perfdata::cleaning::cleaned;
 use crate::perfdata::journal::Journal;
 use crate::perfdata::reader::{Form, Item};
 use crate::perfdata::recording::findings::Findings;
 use crate::perfdata::recording::{Appendix, Session, Subjects, Topic};
 use crate::perfdata::rewrite::Edits;
-use crate::perfdata::sample::without_stale_bytes;
+use crate::perfdata::tracing_data::without_comms;
+use crate::perfdata::{appendix, kind};
 use std::io::{self, BufWriter, Write};
 
 /// How many bytes at the start of a record go, and the records that take their place.
@@ -29,6 +30,8 @@ pub(super) struct StreamOutput<W: Write> {
     /// Whether a record of ours has gone out. Until then the stream is as it came.
     is_marked: bool,
     withheld: Vec<Withheld>,
+    /// The payload of a tracing-data record so far. It comes in pieces, and its list of comms is to be cleared.
+    tracing_data: Option<Vec<u8>>,
     /// Until the first edit, compressed records go out as they came. From then on the records in them do.
     pub is_unpacking: bool,
 }
@@ -43,6 +46,7 @@ impl<W: Write> StreamOutput<W> {
             journal: Journal::default(),
             is_marked: false,
             withheld: Vec::new(),
+            tracing_data: None,
             is_unpacking: false,
         })
     }
@@ -77,7 +81,14 @@ impl<W: Write> StreamOutput<W> {
                 None => self.put(item.bytes, edit)?,
             }
         }
-        Ok(())
+        self.put_tracing_data()
+    }
+
+    fn put_tracing_data(&mut self) -> io::Result<()> {
+        match self.tracing_data.take() {
+            Some(data) => self.put(&without_comms(&data).unwrap_or(data), None),
+            None => Ok(()),
+        }
     }
 
     /// Writes the withheld records of the processes that have since become subjects.
@@ -97,12 +108,22 @@ impl<W: Write> StreamOutput<W> {
         subjects: &Subjects,
         session: &Session,
     ) -> io::Result<()> {
+        if item.form == Form::Payload
+            && let Some(data) = &mut self.tracing_data
+        {
+            data.extend(item.bytes);
+            return Ok(());
+        }
+        self.put_tracing_data()?;
         let Some(record) = item.record() else {
             return self.put(item.bytes, edit);
         };
+        if record.kind() == kind::TRACING_DATA {
+            self.tracing_data = Some(Vec::new());
+        }
         let topic = Topic::of(record, session);
         if subjects.include(topic, &session.timeline) {
-            let cleared = without_stale_bytes(record, &session.facts.events);
+            let cleared = cleaned(record, &session.facts.events, subjects.own_tasks.as_ref());
             return self.put(cleared.as_deref().unwrap_or(item.bytes), edit);
         }
         // Another process's context switch is of no use later.

@@ -79,10 +79,10 @@ impl Recording {
         Ok((recording, session))
     }
 
-    /// The header's table of build IDs, if there is one.
-    pub fn build_ids(&self) -> Option<Vec<u8>> {
+    /// The content of one of the header's feature sections, if it has any.
+    pub fn feature(&self, number: usize) -> Option<Vec<u8>> {
         let (_, main) = self.parts.first()?;
-        main.build_ids()
+        main.feature(number)
     }
 
     pub fn is_finished(&self) -> bool {

@@ -106,7 +106,7 @@ impl<'a> FirstPass<'a> {
 
 /// Collects the payload of a tracing-data record, which comes in pieces.
 #[derive(Default)]
-struct TracingData {
+pub(crate) struct TracingData {
     /// `None` unless the latest record was of that type.
     payload: Option<Vec<u8>>,
 }
@@ -114,7 +114,7 @@ struct TracingData {
 impl TracingData {
     /// Takes the next item of the stream. The first one after the payload has that given to `info`.
     #[inline]
-    fn add(&mut self, item: Item<'_>, info: &mut RecordingInfo) {
+    pub fn add(&mut self, item: Item<'_>, info: &mut RecordingInfo) {
         if let Some(payload) = &mut self.payload {
             if item.form == Form::Payload {
                 if payload.len() < MAX_TRACING_DATA {

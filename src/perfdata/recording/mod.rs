@@ -36,6 +36,7 @@ pub(crate) use cursor::{Cursor, JitIndex};
 pub(crate) use errors::{cut_short, unreadable};
 pub(crate) use files::Recording;
 pub(crate) use findings::Containers;
+pub(crate) use first_pass::TracingData;
 pub(crate) use input::{Input, MAIN_PART, ends_with_timestamp, part_number, spool, switched_files};
 pub(crate) use original::{Appendix, restore_rest, stated_span};
 pub(crate) use sample_counts::SampleKey;

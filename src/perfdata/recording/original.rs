@@ -4,6 +4,7 @@ use super::findings::Findings;
 use crate::base::error::invalid;
 use crate::base::{limits, log};
 use crate::perfdata::edits::{Edits, splice};
+use crate::perfdata::features::BUILD_IDS;
 use crate::perfdata::header::{self, Header};
 use crate::perfdata::journal::Journal;
 use crate::perfdata::reader::Form;
@@ -209,7 +210,7 @@ fn as_it_stands_if_damaged(
 fn undo(main: RewrittenFile, others: &[Blob], skipped: u64) -> io::Result<Original> {
     let is_stream = main.part.header.is_none();
     let appendices = Appendix::decode(&main.appendix, is_stream)?;
-    let mut build_ids = main.part.build_ids();
+    let mut build_ids = main.part.feature(BUILD_IDS);
     let mut parts = vec![(main.part, Edits::new())];
     for file in others {
         parts.push((DataFile::without_header(file.clone(), 0), Edits::new()));
@@ -236,10 +237,11 @@ fn undo(main: RewrittenFile, others: &[Blob], skipped: u64) -> io::Result<Origin
         findings.extend(appendix.findings);
     }
 
+    let build_ids = build_ids.map(|table| (BUILD_IDS, table));
     let mut files = Vec::new();
     for (part, edits) in &parts {
         files.push(part.changed(Changes {
-            build_ids: build_ids.as_deref(),
+            features: build_ids.as_slice(),
             ..Changes::of_records(edits)
         })?);
     }

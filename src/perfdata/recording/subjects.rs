@@ -1,14 +1,20 @@
 //! Which records are about what was asked for.
 //!
 //! Whoever samples a cgroup hears of every process on the machine: perf lists them all at the start, and
-//! goes on to record their forks, comms and mappings. Those belong to other tenants.
+//! goes on to record their forks, comms and mappings. Those belong to other tenants, and so may the BPF programs
+//! that perf lists.
 
 use super::session::Session;
 use super::timeline::{AddressSpace, AddressSpaceId, LATEST, Timeline};
+use super::usage::Usage;
+use crate::base::addr::{ProcessAddr, Span};
 use crate::base::id::Pid;
+use crate::perfdata::cleaning::OwnTasks;
+use crate::perfdata::record::Change;
 use crate::perfdata::sample::Sample;
 use crate::perfdata::{CpuMode, RawRecord, kind};
 use rustc_hash::{FxHashMap, FxHashSet};
+use std::collections::BTreeSet;
 
 /// The ID of a sample's cgroup is among this many words at its end.
 const CGROUP_SEARCH_WORDS: usize = 4;
@@ -25,6 +31,8 @@ pub(crate) enum Topic {
     /// That a process was scheduled.
     Switch(Pid, u64),
     Cgroup(u64),
+    /// Kernel code that came to be at run time, such as a BPF program.
+    KernelCode(Span<ProcessAddr>),
 }
 
 impl Topic {
@@ -44,6 +52,11 @@ impl Topic {
                 None => Self::General,
             },
             kind::CGROUP => Self::Cgroup(record.body().u64().unwrap_or(0)),
+            // Only perf can tell which code a hardware trace has been through.
+            kind::KSYMBOL if !session.facts.has_trace => match Change::parse(record) {
+                Some(Change::KernelSymbol { span, .. }) => Self::KernelCode(span),
+                _ => Self::General,
+            },
             _ => Self::General,
         }
     }
@@ -64,18 +77,23 @@ pub(crate) struct Subjects {
     /// The cgroups that have a CGROUP record, and those of them that have samples.
     listed_cgroups: FxHashSet<u64>,
     sampled_cgroups: FxHashSet<u64>,
+    /// The kernel's addresses that samples or their callers have.
+    in_kernel: BTreeSet<ProcessAddr>,
+    /// The tasks that a tracepoint may name. Without a selection that is any, as the recording may be of all.
+    pub own_tasks: Option<OwnTasks>,
 }
 
 impl Subjects {
     pub fn new(selected: impl IntoIterator<Item = Pid>) -> Self {
         Self {
             selected: selected.into_iter().collect(),
+            own_tasks: Some(OwnTasks::default()),
             ..Self::default()
         }
     }
 
-    /// Takes in what has been added to the session, whose latest samples are in the address spaces `sampled`.
-    pub fn update(&mut self, session: &Session, sampled: &FxHashSet<AddressSpaceId>) {
+    /// Takes in what has been added to the session, whose latest samples have this `usage`.
+    pub fn update(&mut self, session: &Session, usage: &Usage) {
         let timeline = &session.timeline;
         for id in timeline.space_ids().skip(self.spaces_seen) {
             if self.belongs_to_family(timeline.space(id)) {
@@ -84,7 +102,7 @@ impl Subjects {
             }
             self.spaces_seen += 1;
         }
-        for &id in sampled {
+        for &id in &usage.spaces {
             self.need(timeline, id);
             if let Some(leader) = timeline.space(id).leader {
                 self.need(timeline, leader);
@@ -94,6 +112,8 @@ impl Subjects {
             self.pids.insert(key.pid);
         }
         self.listed_cgroups.extend(&session.facts.cgroups);
+        self.in_kernel
+            .extend(usage.in_kernel.iter().map(|(_, addr)| addr));
     }
 
     /// Whether a process was selected or descends from one that was. One that only reuses a selected pid is neither.
@@ -117,13 +137,31 @@ impl Subjects {
         }
     }
 
-    /// Whether it has to be given the samples, as for `perf record --all-cgroups`.
-    pub fn needs_samples(&self) -> bool {
-        !self.listed_cgroups.is_empty()
+    /// Takes in a record that [`Self::update`] has covered. Only `perf record --all-cgroups` and tracepoints need this.
+    pub fn add_record(&mut self, record: RawRecord<'_>, session: &Session) {
+        let events = &session.facts.events;
+        let own_tasks = self.own_tasks.as_mut().filter(|_| events.name_tasks());
+        if own_tasks.is_none() && self.listed_cgroups.is_empty() {
+            return;
+        }
+        if record.kind() == kind::SAMPLE
+            && let Some(sample) = Sample::parse(record, events)
+        {
+            if let Some(own_tasks) = own_tasks {
+                own_tasks.add_sample(&sample, events);
+            }
+            self.add_cgroup_of(&sample);
+        } else if let Some(own_tasks) = own_tasks
+            && let Some(Change::Comm { pid, tid, .. } | Change::Fork { pid, tid, .. }) =
+                Change::parse(record)
+            && self.pids.contains(&pid)
+        {
+            own_tasks.add_thread(tid);
+        }
     }
 
     /// Notes the cgroup of a sample, which is one of its last fields.
-    pub fn add_sample(&mut self, sample: &Sample<'_>) {
+    fn add_cgroup_of(&mut self, sample: &Sample<'_>) {
         for id in sample.rest().words().rev().take(CGROUP_SEARCH_WORDS) {
             if self.listed_cgroups.contains(&id) {
                 self.sampled_cgroups.insert(id);
@@ -137,6 +175,10 @@ impl Subjects {
             Topic::General => true,
             Topic::Life(pid) => self.pids.contains(&pid),
             Topic::Cgroup(id) => self.sampled_cgroups.contains(&id),
+            Topic::KernelCode(span) => {
+                let next = self.in_kernel.range(span.start..).next();
+                next.is_some_and(|&addr| span.contains(addr))
+            }
             Topic::Program(pid, time) | Topic::Switch(pid, time) => {
                 self.matters_at(pid, time, timeline)
             }
@@ -198,10 +240,9 @@ mod tests {
             true,
         );
         let mut subjects = Subjects::new([1]);
-        subjects.update(
-            &session,
-            &session.timeline.space_at(12, 25).0.into_iter().collect(),
-        );
+        let mut usage = Usage::default();
+        usage.spaces.extend(session.timeline.space_at(12, 25).0);
+        subjects.update(&session, &usage);
         for (pid, time, is_included) in [
             (1, 5, true),
             (11, 15, true),

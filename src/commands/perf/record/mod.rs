@@ -10,7 +10,6 @@
 mod output;
 mod processes;
 mod sched;
-mod tracepoints;
 mod unfinished;
 
 use super::arguments::Arguments;
@@ -18,14 +17,13 @@ use super::invocation::Invocation;
 use super::options::{OUTPUT, QUIET};
 use super::selection::{STARTING_AGAIN, drop_ended_pids};
 use crate::base::error::{Context, Error, ErrorKind, Result};
-use crate::base::id::Pid;
 use crate::base::log;
 use crate::base::text::count;
 use crate::capture::env::Env;
 use crate::capture::evidence::Resolvers;
 use crate::capture::watch::{self, Tracker, Upkeep, WHILE_RECORDING};
 use crate::commands::{Outcome, catch_signals};
-use crate::inject::{self, Route, launch};
+use crate::inject::{self, Route, Selection, launch};
 use crate::proc::select::Selector;
 use crate::resolve::Resolver;
 use crate::sys::clock;
@@ -43,10 +41,17 @@ const FILE_TIME_LAG: i64 = clock::SECOND / 50;
 
 pub(super) fn run(env: &Env, selector: Selector, mut perf: Invocation) -> Result<Outcome> {
     let has_our_selector = !selector.is_empty();
-    let mut recorded = RecordedProcesses::find(env, selector, &mut perf)?;
-    let output = perf
+    let mut output = perf
         .arguments
         .recording_path(OUTPUT, rustix::stdio::stdout());
+    let mut recorded = RecordedProcesses::find(env, selector, &mut perf, &output)?;
+    let selection = recorded.selection.take();
+    if let Some(Selection { unfiltered, .. }) = &selection
+        && *unfiltered != output
+    {
+        output = unfiltered.clone();
+        perf.arguments.set(OUTPUT, output.as_os_str());
+    }
     let signals = catch_signals()?;
     // If this fails, so does the injection after the recording, which says why.
     _ = env.cache.create();
@@ -55,7 +60,7 @@ pub(super) fn run(env: &Env, selector: Selector, mut perf: Invocation) -> Result
         env,
         signals: &signals,
         output: &output,
-        cgroup_members: recorded.members.as_deref(),
+        selection: selection.as_ref(),
         samples_workload: !recorded.has_targets,
         may_drop_pids: has_our_selector,
         started: clock::wall() - FILE_TIME_LAG,
@@ -63,12 +68,7 @@ pub(super) fn run(env: &Env, selector: Selector, mut perf: Invocation) -> Result
     let selector = std::mem::take(&mut recorded.selector);
     let processes = std::mem::take(&mut recorded.running);
     let started = runner.started;
-    let unfinished = Unfinished::new(
-        &output,
-        started,
-        recorded.members.clone(),
-        recorded.sched.take(),
-    );
+    let unfinished = Unfinished::new(&output, started, selection.as_ref(), recorded.sched.take());
     std::thread::scope(|scope| {
         // Once perf has ended, a further Ctrl-C ends us too.
         let mut interruptible = None;
@@ -126,7 +126,7 @@ struct PerfRunner<'a> {
     env: &'a Env,
     signals: &'a Signals,
     output: &'a Path,
-    cgroup_members: Option<&'a [Pid]>,
+    selection: Option<&'a Selection>,
     /// If perf has another target, its workload only sets the length of the recording.
     samples_workload: bool,
     /// Whether any pids in `--pid` come from our selector, and not from the user.
@@ -169,7 +169,7 @@ impl PerfRunner<'_> {
     /// Runs perf to its end. Meanwhile this thread runs the tracker, and another passes perf's output on.
     fn run_once(&self, tracker: &mut Tracker<'_>, command: &mut Command) -> Result<PerfExit> {
         let env = self.env;
-        let cgroup_members = self.cgroup_members;
+        let selection = self.selection;
         let mut perf = launch::spawn(env, command, None)?;
         self.signals.forward_to(Some(perf.id()));
         tracker.follow_children_of(perf.id(), self.samples_workload);
@@ -178,7 +178,7 @@ impl PerfRunner<'_> {
             let flush = tracker.flusher();
             let mut passing = None;
             if let Some(stream) = perf.stdout.take() {
-                let pass = move || pass_through(env, stream, cgroup_members, &flush);
+                let pass = move || pass_through(env, stream, selection, &flush);
                 passing = Some(scope.spawn(pass));
             }
             let status = self.track_until_exit(tracker, &mut perf)?;
@@ -218,7 +218,6 @@ fn inject_files(
     {
         log::warn_error(&error);
     }
-    let members = recorded.members.as_deref();
     let mut resolvers = Resolvers::new(env);
     for path in &files {
         let check = |resolver: &Resolver<'_>| {
@@ -227,9 +226,14 @@ fn inject_files(
             }
             Ok(())
         };
-        let name = path.display();
-        let injected = inject::in_place(&mut resolvers, path, Route::Cache, members, check);
+        let selection = unfinished.selection;
+        let injected = inject::in_place(&mut resolvers, path, Route::Cache, selection, check);
         unfinished.note_finished(path);
+        let current_path = match selection {
+            Some(selection) if !path.exists() => selection.destination_of(path),
+            _ => path.clone(),
+        };
+        let name = current_path.display();
         match injected {
             Ok(summary) if summary.samples == 0 && recorded.children_left_out > 0 => {
                 log::warn(format!(

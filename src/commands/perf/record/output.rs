@@ -1,12 +1,13 @@
 //! What `perf record` writes: a stream on its standard output, or files.
 
 use crate::base::error::{Context, Result};
-use crate::base::id::{Pid, Stamp};
+use crate::base::id::Stamp;
 use crate::base::log;
 use crate::capture::env::Env;
+use crate::inject::Selection;
 use crate::inject::stream::{self, Passed};
 use crate::perfdata::header;
-use crate::perfdata::recording::{MAIN_PART, Subjects, switched_files};
+use crate::perfdata::recording::{MAIN_PART, switched_files};
 use crate::sys::atomic::{OutputFile, directory_of};
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
@@ -18,11 +19,11 @@ pub(super) enum PipedOutput {
 }
 
 /// Copies perf's standard output to ours, and rewrites it on the way if it is a recording.
-/// With `cgroup_members`, it leaves out the processes outside the sampled cgroups.
+/// With a `selection`, it leaves out all other processes.
 pub(super) fn pass_through(
     env: &Env,
     mut from_perf: impl Read + Send + 'static,
-    cgroup_members: Option<&[Pid]>,
+    selection: Option<&Selection>,
     before_batch: &dyn Fn(),
 ) -> Result<PipedOutput> {
     let mut out = OutputFile::open("-".as_ref()).context(|| "cannot use standard output".into())?;
@@ -42,7 +43,7 @@ pub(super) fn pass_through(
         return Ok(PipedOutput::PassedOn);
     }
 
-    let subjects = cgroup_members.map(|pids| Subjects::new(pids.iter().copied()));
+    let subjects = selection.map(Selection::subjects);
     let recording = io::Cursor::new(start).chain(from_perf);
     match stream::run(env, recording, out.file(), subjects, before_batch)? {
         Passed::Fixed(totals) => totals.summary(env.debug_advisor()).tell("the stream"),

@@ -9,12 +9,14 @@ use crate::capture::scan::warn_of_platform;
 use crate::commands::perf::invocation::{Invocation, Tool};
 use crate::commands::perf::options::{ALL_CPUS, CGROUP, CPU, HELP, PID, TID, UID};
 use crate::commands::perf::selection::{apply_selector, named_processes, selected_processes};
+use crate::inject::Selection;
 use crate::perfdata::recording::timeline::{LATEST, Timeline};
 use crate::proc::Process;
 use crate::proc::cgroup::Cgroup;
 use crate::proc::gvisor::Sandbox;
 use crate::proc::select::Selector;
 use crate::sys::clock;
+use std::path::Path;
 
 /// How long perf may take from its start until it has attached to its targets.
 const ATTACH_TIME: i64 = 2 * clock::SECOND;
@@ -26,9 +28,8 @@ pub(super) struct RecordedProcesses {
     pub selector: Selector,
     /// Whether perf is given certain processes or cgroups, and not just its workload or the whole machine.
     pub has_targets: bool,
-    /// If perf samples cgroups or is to be limited afterwards, the processes that it begins with. perf describes every
-    /// other process of the machine too, and those are taken out of the recording.
-    pub members: Option<Vec<Pid>>,
+    /// What the recording is to be limited to, if our selector or perf's cgroups have chosen some processes.
+    pub selection: Option<Selection>,
     /// What a recording of `sched record` is to be limited to.
     pub sched: Option<SchedSelection>,
     /// How many children the processes in `-p` have that are not in it themselves. perf does not sample those.
@@ -39,15 +40,21 @@ pub(super) struct RecordedProcesses {
 
 impl RecordedProcesses {
     /// Adds the options for `selector` to `perf`, and finds the processes that perf will then sample.
-    pub fn find(env: &Env, mut selector: Selector, perf: &mut Invocation) -> Result<Self> {
-        if perf.tool == Tool::SchedRecord && !selector.is_empty() && !selector.all {
-            return Self::for_sched(env, selector, perf);
+    pub fn find(
+        env: &Env,
+        mut selector: Selector,
+        perf: &mut Invocation,
+        output: &Path,
+    ) -> Result<Self> {
+        let is_limited = !selector.is_empty() && !selector.all;
+        if perf.tool == Tool::SchedRecord && is_limited {
+            return Self::for_sched(env, selector, perf, output);
         }
         let mut running = apply_selector(env, &selector, perf)?;
         let named = named_processes(env, &mut perf.arguments);
         let arguments = &perf.arguments;
         let sandboxes = named.iter().filter_map(Sandbox::of_sentry).collect();
-        let has_targets = arguments.has_any(&[PID, TID]) || (!selector.is_empty() && !selector.all);
+        let has_targets = arguments.has_any(&[PID, TID]) || is_limited;
         if selector.is_empty() {
             selector = selector_from_perf_options(env, perf, has_targets);
             running = selector.list(&env.proc, false)?;
@@ -58,22 +65,29 @@ impl RecordedProcesses {
         let children_left_out = count_children_left_out(&named);
         running.extend(named);
 
-        let mut members = None;
+        let mut selection = None;
         if arguments.has(CGROUP) {
-            members = Some(pids_of(&running));
+            selection = Some(Selection::among_all(pids_of(&running), output));
+        } else if is_limited {
+            selection = Some(Selection::by_pid(pids_of(&running), output));
         }
         Ok(Self {
             running,
             selector,
             has_targets,
-            members,
+            selection,
             sched: None,
             children_left_out,
             sandboxes,
         })
     }
 
-    fn for_sched(env: &Env, mut selector: Selector, perf: &mut Invocation) -> Result<Self> {
+    fn for_sched(
+        env: &Env,
+        mut selector: Selector,
+        perf: &mut Invocation,
+        output: &Path,
+    ) -> Result<Self> {
         let running = selected_processes(env, &selector, &perf.arguments)?;
         running.iter().for_each(warn_of_platform);
         let sched = SchedSelection::new(&selector, &running, &mut perf.arguments)?;
@@ -82,7 +96,7 @@ impl RecordedProcesses {
             selector = Selector::default();
         }
         Ok(Self {
-            members: Some(pids_of(&running)),
+            selection: Some(Selection::among_all(pids_of(&running), output)),
             running,
             selector,
             has_targets: true,

@@ -12,7 +12,6 @@
 //!
 //! In the samples that stay, every other task has the pid 0, which `perf sched` knows as the idle task.
 
-use super::tracepoints::{RUNNING_TASK, TaskFields, task_fields};
 use crate::base::error::{Context, Error, Result};
 use crate::base::id::Pid;
 use crate::commands::perf::arguments::Arguments;
@@ -21,10 +20,13 @@ use crate::commands::targets;
 use crate::inject::write::inherit;
 use crate::perfdata::attr::Event;
 use crate::perfdata::attr::field::{CALLCHAIN, IDENTIFIER, IP, RAW, READ};
+use crate::perfdata::cleaning::NO_PID;
+use crate::perfdata::features::TRACING_DATA;
 use crate::perfdata::recording::timeline::{LATEST, Origin};
-use crate::perfdata::recording::{MAIN_PART, Recording, Session, Subjects, Topic};
+use crate::perfdata::recording::{MAIN_PART, Recording, Session, Subjects, Topic, Usage};
 use crate::perfdata::rewrite::{Changes, DataFile, Edits};
 use crate::perfdata::sample::Sample;
+use crate::perfdata::task_fields::{RUNNING_TASK, TaskFields};
 use crate::perfdata::{Fields, RawRecord, kind, pair};
 use crate::proc::Process;
 use crate::proc::cgroup;
@@ -35,12 +37,6 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use std::io;
 use std::ops::{Range, RangeInclusive};
 use std::path::{Path, PathBuf};
-
-/// The number of the header's feature section that has the formats of the tracepoints.
-const TRACING_DATA: usize = 1;
-
-/// The pid of a sample that was taken while its task was exiting.
-const NO_PID: Pid = Pid::MAX;
 
 /// What is selected.
 pub(super) enum SchedSelection {
@@ -177,8 +173,6 @@ struct SampleFilter<'a> {
     session: &'a Session,
     /// For a selection of processes, those and their descendants.
     family: Subjects,
-    /// For each event that is a tracepoint, the tasks that it names.
-    formats: Vec<Option<Vec<TaskFields>>>,
     /// By the pids that tracepoints have.
     tasks: FxHashMap<u32, Task>,
     /// The selected processes that have samples.
@@ -191,26 +185,21 @@ impl<'a> SampleFilter<'a> {
         recording: &Recording,
         session: &'a Session,
     ) -> Result<Self> {
-        let Some(tracing_data) = tracing_data(recording) else {
+        if recording.feature(TRACING_DATA).is_none() {
             return Err(Error::new(format!(
                 "{} lacks the formats of its tracepoints, so perf did not finish it",
                 recording.name
             )));
-        };
-        let mut formats = Vec::new();
-        for event in &session.facts.events.list {
-            formats.push(task_fields(&tracing_data, &event.name));
         }
         let mut family = Subjects::default();
         if let SchedSelection::Processes(pids) = selection {
             family = Subjects::new(pids.iter().copied());
-            family.update(session, &FxHashSet::default());
+            family.update(session, &Usage::default());
         }
         Ok(Self {
             selection,
             session,
             family,
-            formats,
             tasks: FxHashMap::default(),
             sampled_pids: FxHashSet::default(),
         })
@@ -247,8 +236,8 @@ impl<'a> SampleFilter<'a> {
         record: RawRecord<'_>,
         sample: &Sample<'_>,
     ) -> Option<TracepointSample<'_>> {
-        let tasks = self.formats[sample.event].as_deref()?;
         let layout = self.layout(sample);
+        let tasks = layout.named_tasks.as_deref()?;
         if !layout.has(RAW) || layout.has(READ) {
             return None;
         }
@@ -364,12 +353,6 @@ impl<'a> SampleFilter<'a> {
         }
         Some(bytes)
     }
-}
-
-fn tracing_data(recording: &Recording) -> Option<Vec<u8>> {
-    let (_, main) = recording.parts.first()?;
-    let section = main.header.as_ref()?.feature(TRACING_DATA)?;
-    main.file.read(section.start.0, section.len()).ok()
 }
 
 /// The ID of the cgroup of the task that was running. Only page sizes and AUX data can come after that field.

@@ -5,12 +5,11 @@
 use super::output::files_written_since;
 use super::sched::SchedSelection;
 use crate::base::error::{Error, Result};
-use crate::base::id::Pid;
 use crate::base::log;
 use crate::base::sync::lock;
 use crate::base::text::count;
 use crate::capture::env::Env;
-use crate::inject;
+use crate::inject::{self, Selection};
 use crate::sys::atomic::directory_of;
 use std::collections::BTreeSet;
 use std::fs;
@@ -21,8 +20,7 @@ pub(super) struct Unfinished<'a> {
     /// What perf's `-o` names, and the earliest time that a file from this perf can have.
     output: &'a Path,
     started: i64,
-    /// The pids that a recording of cgroups began with.
-    cgroup_members: Option<Vec<Pid>>,
+    pub selection: Option<&'a Selection>,
     /// What a recording of `sched record` is to be limited to, until that has been done.
     sched: Mutex<Option<SchedSelection>>,
     finished: Mutex<BTreeSet<PathBuf>>,
@@ -32,13 +30,13 @@ impl<'a> Unfinished<'a> {
     pub fn new(
         output: &'a Path,
         started: i64,
-        cgroup_members: Option<Vec<Pid>>,
+        selection: Option<&'a Selection>,
         sched: Option<SchedSelection>,
     ) -> Self {
         Self {
             output,
             started,
-            cgroup_members,
+            selection,
             sched: Mutex::new(sched),
             finished: Mutex::default(),
         }
@@ -69,9 +67,10 @@ impl<'a> Unfinished<'a> {
             log::error(&error);
         }
         let files = self.files();
-        let input = match &files[..] {
-            [] => return,
-            [only] => only,
+        let input = match (&files[..], self.selection) {
+            ([], _) => return,
+            ([only], Some(selection)) => &selection.destination_of(only),
+            ([only], None) => only,
             _ => directory_of(self.output),
         };
         let message = format!(
@@ -81,12 +80,12 @@ impl<'a> Unfinished<'a> {
         let command = env.advisor_to_inject(input).rerun;
         log::warn_error(&Error::new(message).help(format!("run `perfmap-gen {command}`")));
 
-        let Some(members) = &self.cgroup_members else {
+        let Some(selection) = self.selection else {
             return;
         };
         log::info("taking the records of other processes out first");
         for path in &files {
-            if let Err(error) = inject::only_remove_outsiders(path, members) {
+            if let Err(error) = inject::only_remove_outsiders(path, selection) {
                 log::error(&error);
             }
         }

@@ -2,24 +2,23 @@
 //!
 //! Their pids are those of the first pid namespace, whereas a sample's own pid is as perf's namespace numbers it.
 
-use crate::perfdata::Fields;
-use memchr::memmem;
+use super::fields::Fields;
 use std::ops::Range;
 
 /// The offset of `common_pid` in every tracepoint's data. That is the task that was running.
-pub(super) const RUNNING_TASK: usize = 4;
+pub(crate) const RUNNING_TASK: usize = 4;
 
 /// What stands for a comm that is left out. It fits wherever a comm did.
 const NO_COMM: u8 = b'-';
 
 /// Where a tracepoint's data has the pid and the comm of one task.
-#[derive(Debug, PartialEq, Eq)]
-pub(super) struct TaskFields {
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct TaskFields {
     pid: usize,
     comm: CommField,
 }
 
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 enum CommField {
     /// The string is at these offsets.
     Inline(Range<usize>),
@@ -84,13 +83,9 @@ impl<'a> Field<'a> {
     }
 }
 
-/// The tasks that an event's data names. `tracing_data` has the formats that perf copied into the recording.
-/// It is `None` if the event is not one of those tracepoints.
-pub(super) fn task_fields(tracing_data: &[u8], event: &str) -> Option<Vec<TaskFields>> {
-    let name = event.split([':', '/']).nth(1)?;
-    let heading = format!("name: {name}\nID: ");
-    let format = &tracing_data[memmem::find(tracing_data, heading.as_bytes())?..];
-    let format = str::from_utf8(&format[..memmem::find(format, b"\nprint fmt: ")?]).ok()?;
+/// The tasks that a tracepoint's data names. `format` is the text of its format file.
+pub(super) fn task_fields(format: &[u8]) -> Vec<TaskFields> {
+    let format = String::from_utf8_lossy(format);
     let fields: Vec<_> = format.lines().filter_map(Field::parse).collect();
 
     let mut tasks = Vec::new();
@@ -106,14 +101,14 @@ pub(super) fn task_fields(tracing_data: &[u8], event: &str) -> Option<Vec<TaskFi
             });
         }
     }
-    Some(tasks)
+    tasks
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    const FORMATS: &[u8] = b"\x17\x08name: handover\nID: 7\nformat:\n\
+    const FORMAT: &[u8] = b"name: handover\nID: 7\nformat:\n\
         \tfield:int common_pid;\toffset:4;\tsize:4;\tsigned:1;\n\n\
         \tfield:char prev_comm[4];\toffset:8;\tsize:4;\tsigned:0;\n\
         \tfield:pid_t prev_pid;\toffset:12;\tsize:4;\tsigned:1;\n\
@@ -123,7 +118,7 @@ mod tests {
 
     #[test]
     fn a_task_is_cleared_wherever_its_comm_is() {
-        let tasks = task_fields(FORMATS, "sched:handover/call-graph=fp/").unwrap();
+        let tasks = task_fields(FORMAT);
         let mut data = *b"....\x01\0\0\0abc\0\x02\0\0\0\x18\0\x03\0\x03\0\0\0de\0.";
         assert_eq!(tasks[0].pid(&data), Some(2));
         assert_eq!(tasks[1].pid(&data), Some(3));
@@ -134,11 +129,5 @@ mod tests {
             &data,
             b"....\x01\0\0\0-\0\0\0\0\0\0\0\x18\0\x03\0\0\0\0\0-\0\0."
         );
-    }
-
-    #[test]
-    fn other_events_have_no_format() {
-        assert_eq!(task_fields(FORMATS, "cpu-clock:u"), None);
-        assert_eq!(task_fields(FORMATS, "sched:hand"), None);
     }
 }
