@@ -5,19 +5,17 @@
 
 use super::Resolver;
 use super::evidence::{FoundSnapshot, SnapshotSource};
-use super::permanent::permanent_binaries;
+use super::permanent::{Load, permanent_loads};
 use super::snapshot::{Identity, Seen, Snapshot};
 use crate::base::addr::{ProcessAddr, Span};
 use crate::base::id::Pid;
 use crate::base::scan::Scan;
 use crate::perfdata::recording::timeline::{AddressSpaceId, LATEST, Timeline};
 use crate::runtimes::Log;
-use crate::symbols::Binary;
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::rc::Rc;
-use std::sync::Arc;
 
 /// How many relatives of a process are asked about its mappings. Each may cost a scan.
 const MOST_DESCENDANTS: usize = 64;
@@ -36,7 +34,7 @@ pub(super) struct IndexedSnapshot {
     pub started: i64,
     pub jit_map: Option<Log>,
     /// For the index of a scan, the program that it saw and the libraries that came with that.
-    permanent: RefCell<FxHashMap<usize, FxHashSet<*const Binary>>>,
+    permanent: RefCell<FxHashMap<usize, FxHashSet<Load>>>,
 }
 
 /// Addresses this high are chosen at random, so two processes that share one are the same or kin.
@@ -131,10 +129,15 @@ impl IndexedSnapshot {
         }
         let mut known = self.permanent.borrow_mut();
         let permanent = known.entry(seen.last).or_insert_with(|| {
-            let present = self.seen_by(seen.last);
-            permanent_binaries(present.filter_map(|other| other.region.outcome.as_ref().ok()))
+            let mut files = Vec::new();
+            for Seen { region, .. } in self.seen_by(seen.last) {
+                if let Ok(code) = &region.outcome {
+                    files.push((region.mapping.span.start, code));
+                }
+            }
+            permanent_loads(files.into_iter())
         });
-        permanent.contains(&Arc::as_ptr(&file.binary))
+        permanent.contains(&Load::of(seen.region.mapping.span.start, file))
     }
 }
 

@@ -6,7 +6,7 @@
 
 use super::coverage::Timing;
 use super::indexed::{any_is_at, is_random};
-use super::permanent::permanent_binaries;
+use super::permanent::{Load, permanent_loads};
 use super::snapshot::Seen;
 use super::{Resolution, Resolutions, Resolver};
 use crate::base::addr::{Address, ProcessAddr, Span};
@@ -21,7 +21,6 @@ use crate::symbols::mapped_binary::MappedBinary;
 use rustc_hash::FxHashSet;
 use std::ops::Range;
 use std::rc::Rc;
-use std::sync::Arc;
 
 /// A program maps the libraries that it needs first, so only this many of a process's files are looked at.
 const MOST_FILES: usize = 1024;
@@ -226,13 +225,13 @@ impl Resolver<'_> {
                 if timeline.map(id).record.backing() == Backing::File
                     && let Ok(binary) = self.file(id)
                 {
-                    files.push((id, binary));
+                    files.push((id, timeline.map(id).record.span.start, binary));
                 }
             }
         }
-        let permanent = permanent_binaries(files.iter().map(|(_, binary)| binary));
-        files.retain(|(_, file)| permanent.contains(&Arc::as_ptr(&file.binary)));
-        let ids: Rc<FxHashSet<MapId>> = Rc::new(files.iter().map(|(id, _)| *id).collect());
+        let permanent = permanent_loads(files.iter().map(|(_, start, file)| (*start, file)));
+        files.retain(|(_, start, file)| permanent.contains(&Load::of(*start, file)));
+        let ids: Rc<FxHashSet<MapId>> = Rc::new(files.iter().map(|(id, ..)| *id).collect());
         let mut known = self.known.permanent_mappings.borrow_mut();
         known.insert(space, ids.clone());
         ids

@@ -87,6 +87,15 @@ pub(crate) fn is_from_before(stamp: Stamp, started: i64) -> bool {
     stamp.modified < started.saturating_sub(FILE_TIME_LAG)
 }
 
+/// Whether a file may be the log of `process`. It is not if it is a map of ours, or if an earlier process left it.
+pub(crate) fn is_log_of(stamp: Stamp, process: &Process) -> bool {
+    if is_ours(stamp) {
+        return false;
+    }
+    // A process that was restored from a checkpoint is younger than its own log.
+    !is_from_before(stamp, process.started()) || process.has_written_all_of(stamp.inode, stamp.size)
+}
+
 /// Whether a runtime in `process` would write its own map at `path`, however that is spelled.
 pub(crate) fn is_place_for(path: &Path, process: &Process) -> bool {
     let Some(pid) = pid_in_path(path) else {

@@ -16,6 +16,7 @@ type Job = Box<dyn FnOnce() + Send>;
 thread_local! {
     /// The way to this thread's helper, if it has one that is waiting for work.
     static IDLE_HELPER: RefCell<Option<Sender<Job>>> = const { RefCell::new(None) };
+    static IS_HELPER: Cell<bool> = const { Cell::new(false) };
     /// The processor time that helpers have spent for this thread, in nanoseconds.
     static HELPERS_CPU_TIME: Cell<i64> = const { Cell::new(0) };
 }
@@ -23,10 +24,16 @@ thread_local! {
 static TIMEOUTS: AtomicUsize = AtomicUsize::new(0);
 
 /// Runs `work` on a helper thread. After `limit` that thread is left behind, and the next call gets a new one.
+///
+/// `limit` also covers any such calls that `work` makes. Each change of thread may wait for a processor on a busy
+/// machine, so many calls are much quicker inside one.
 pub(crate) fn within<T: Send + 'static>(
     limit: Duration,
     work: impl FnOnce() -> io::Result<T> + Send + 'static,
 ) -> io::Result<T> {
+    if IS_HELPER.get() {
+        return work();
+    }
     let helper = match IDLE_HELPER.take() {
         Some(helper) => helper,
         None => start_helper()?,
@@ -56,6 +63,7 @@ pub(crate) fn within<T: Send + 'static>(
 fn start_helper() -> io::Result<Sender<Job>> {
     let (helper, jobs) = mpsc::channel::<Job>();
     std::thread::Builder::new().spawn(move || {
+        IS_HELPER.set(true);
         for job in jobs {
             job();
         }

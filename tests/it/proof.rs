@@ -238,6 +238,31 @@ fn lose_mappings_of(lab: &Lab, file: &str) {
 }
 
 #[test]
+fn a_copy_of_a_library_that_the_program_needs_can_be_replaced_like_any_other() {
+    let lab = lab!("perf");
+    lab.sh(LIBRARIES);
+    lab.sh("cp a.so copy.so; cc -pthread $F/launch.c -o launch -Wl,--no-as-needed ./a.so");
+    let mut host = lab.start("./launch library ./copy.so ./b.so");
+    let mut perf = lab.start(&format!(
+        "$PERF record $SAMPLING -o perf.data -p {} -- sh -c 'echo ready; exec sleep 120'",
+        host.pid
+    ));
+    lab.sh(&format!("perfmap-gen --pid {}", host.pid));
+    host.send_line();
+    host.wait_for("ready", 2);
+    lab.sh("sleep 0.3");
+    perf.stop("INT");
+    drop(host);
+    lose_mappings_of(&lab, "/b.so");
+    let last_names =
+        |file: &str| lab.sh(&format!("$PERF script -F ip,sym -i {file} | tail -n 100"));
+    last_names("perf.data").prints(" three_quarters\n");
+    lab.injected("");
+    let names = last_names("fixed.data").stdout;
+    assert!(!names.contains(" three_quarters\n"), "{names}");
+}
+
+#[test]
 fn a_program_whose_record_was_lost_does_not_get_the_names_of_the_one_that_ran_it() {
     let lab = lab!("perf");
     lab.write(

@@ -222,7 +222,9 @@ fn a_tracepoint_names_no_task_outside_the_selection() {
     let mut tenants = Tenants::start(&lab, "fields");
     lab.write("tracefs", WITH_TRACEFS);
     lab.sh(&format!("mkdir busy; cp a busy/{OUTSIDER}"));
-    tenants.processes.push(lab.start(&format!("busy/{OUTSIDER}")));
+    tenants
+        .processes
+        .push(lab.start(&format!("busy/{OUTSIDER}")));
     // On one processor, the busy processes take turns.
     for process in &tenants.processes {
         lab.sh(&format!("taskset -pc 0 {}", process.pid));
@@ -232,11 +234,14 @@ fn a_tracepoint_names_no_task_outside_the_selection() {
     let record = "record -q --no-bpf-event -e sched:sched_switch";
     let run = |command: &str| {
         println!("{command}");
-        lab.sh(&format!("unshare --mount sh tracefs {command} -- sleep 0.4"));
+        lab.sh(&format!(
+            "unshare --mount sh tracefs {command} -- sleep 0.4"
+        ));
         lab.sh("$PERF script")
     };
     lab.with_each_perf(|| {
-        run(&format!("$PERF {record} -p {pids} -o perf.data")).prints(&format!("next_comm={OUTSIDER}"));
+        run(&format!("$PERF {record} -p {pids} -o perf.data"))
+            .prints(&format!("next_comm={OUTSIDER}"));
         for options in [
             format!("{cgroups} {record} -o perf.data"),
             format!("{cgroups} {record} -o - > perf.data"),
@@ -244,7 +249,10 @@ fn a_tracepoint_names_no_task_outside_the_selection() {
         ] {
             let events = run(&format!("perfmap-gen perf {options}"));
             let events = events.prints("next_comm=- next_pid=0 ").stdout;
-            assert!(events.contains("next_comm=a ") || events.contains("next_comm=b "), "{events}");
+            assert!(
+                events.contains("next_comm=a ") || events.contains("next_comm=b "),
+                "{events}"
+            );
             assert_no_outsider(&lab);
         }
     });
@@ -255,23 +263,35 @@ fn only_the_bpf_programs_that_have_samples_are_in_a_recording() {
     let lab = lab!("root" "perf");
     let mut tenants = Tenants::start(&lab, "bpf");
     for (cgroup, name) in [("a", "own_filter"), (OUTSIDER, "secret_filter")] {
-        lab.sh(&format!("sed s/multiply/{name}/ $F/bpf.c | cc -I $F -xc - -o {cgroup}.bpf"));
-        let start = format!("echo $$ > {}/{cgroup}/cgroup.procs; exec ./{cgroup}.bpf", tenants.top);
-        tenants.processes.push(lab.start(&format!("sh -c '{start}'")));
+        lab.sh(&format!(
+            "sed s/multiply/{name}/ $F/bpf.c | cc -I $F -xc - -o {cgroup}.bpf"
+        ));
+        let start = format!(
+            "echo $$ > {}/{cgroup}/cgroup.procs; exec ./{cgroup}.bpf",
+            tenants.top
+        );
+        tenants
+            .processes
+            .push(lab.start(&format!("sh -c '{start}'")));
     }
     let selector = tenants.selector(&["a"]);
     let check = |command: &str| {
         println!("{command}");
-        lab.sh(&format!("rm -f perf.data; perfmap-gen {command} -- sleep 0.3"));
+        lab.sh(&format!(
+            "rm -f perf.data; perfmap-gen {command} -- sleep 0.3"
+        ));
         lab.sh("! grep -aq secret_filter perf.data");
         lab.sh("$PERF script -F ip,sym").prints("_own_filter\n");
     };
     check(&format!("record -e cpu-clock {selector}"));
     lab.with_each_perf(|| {
-        check(&format!("perf {selector} record -e cpu-clock -o - > perf.data"));
+        check(&format!(
+            "perf {selector} record -e cpu-clock -o - > perf.data"
+        ));
         check(&format!("perf {selector} record -e cpu-clock -o perf.data"));
         // `perf annotate` needs the header's copy of the program.
-        lab.sh("$PERF report --header-only -I").prints("_own_filter");
+        lab.sh("$PERF report --header-only -I")
+            .prints("_own_filter");
     });
 }
 
@@ -289,8 +309,10 @@ fn a_recording_of_a_cgroup_gets_its_name_only_once_the_others_are_out() {
         recorder.signal_group("KILL");
         recorder.wait();
         assert_eq!(lab.read("out/perf.data"), "earlier\n");
-        lab.sh(&format!("rm out/perf.data.unfiltered; {command} -- sleep 0.2; ls out | xargs"))
-            .prints("perf.data perf.data.old\n");
+        lab.sh(&format!(
+            "rm out/perf.data.unfiltered; {command} -- sleep 0.2; ls out | xargs"
+        ))
+        .prints("perf.data perf.data.old\n");
         assert_eq!(lab.read("out/perf.data.old"), "earlier\n");
     }
     lab.sh(&format!(

@@ -31,16 +31,6 @@ fn read_ends(file: &Blob, size: u64) -> Option<Vec<u8>> {
     Some([first, last].concat())
 }
 
-/// Whether a file is a map of ours, or was left by an earlier process with the pid of `owner`.
-fn is_stale(stamp: Stamp, owner: &Process) -> bool {
-    if perf_map::is_ours(stamp) {
-        return true;
-    }
-    // A process that was restored from a checkpoint is younger than its own log.
-    perf_map::is_from_before(stamp, owner.started())
-        && !owner.has_written_all_of(stamp.inode, stamp.size)
-}
-
 fn ends_with(file: &Blob, bytes: &[u8]) -> bool {
     let len = bytes.len() as u64;
     let Some(start) = file.len().checked_sub(len) else {
@@ -58,7 +48,7 @@ impl Tail {
         };
         let mut version = None;
         if let Some(stamp) = file.stamp()
-            && is_stale(stamp, owner)
+            && !perf_map::is_log_of(stamp, owner)
         {
             facts.stale = stamp.size;
             version = read_ends(&file, stamp.size).map(|ends| Version { stamp, ends });

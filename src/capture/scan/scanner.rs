@@ -290,9 +290,8 @@ fn has_own_map(process: &Process) -> bool {
     let Ok(map) = process.root().and_then(|root| root.open(&path)) else {
         return false;
     };
-    map.stamp().is_some_and(|stamp| {
-        !perf_map::is_ours(stamp) && !perf_map::is_from_before(stamp, process.started())
-    })
+    map.stamp()
+        .is_some_and(|stamp| perf_map::is_log_of(stamp, process))
 }
 
 /// Notes whom the process may have inherited JIT code from, and what its runtime was asked to list.

@@ -6,6 +6,7 @@ use crate::base::packaging::Package;
 use crate::base::sync::lock;
 use crate::base::text::{self, Name};
 use crate::sys::blob::{Blob, BlobKey};
+use crate::sys::deadline;
 use crate::sys::fs::Root;
 use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 use std::hash::BuildHasher;
@@ -71,7 +72,12 @@ impl PackageDatabases {
         if let Some(known) = lock(&self.0).get(&key) {
             return Some(known.clone());
         }
-        let database = Arc::new(DatabaseReader::new(root).read(&layout));
+        // dpkg has a file for each package, and binaries wait to be saved meanwhile.
+        let root = root.clone();
+        let limit = limits::PACKAGE_DATABASE_TIME + limits::ANSWER_TIME;
+        let database =
+            deadline::within(limit, move || Ok(DatabaseReader::new(&root).read(&layout)));
+        let database = Arc::new(database.unwrap_or_default());
         let mut cached = lock(&self.0);
         if cached.len() >= MOST_CACHED {
             cached.clear();
