@@ -40,7 +40,7 @@ impl DebugAdvisor {
         let mut steps = Vec::new();
         if !servers.is_empty() {
             steps.push(format!(
-                "run `perfmap-gen --debuginfod distro {}`, which sends build IDs to {}; or give it the debug packages with --debug-dir",
+                "run `perfmap-gen --debuginfod distro {}`, which sends build IDs to {}; or give it the debug packages of exactly these versions with --debug-dir",
                 self.rerun,
                 Vec::from_iter(servers).join(" and ")
             ));

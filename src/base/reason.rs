@@ -80,7 +80,7 @@ impl Reason {
         match self {
             Self::LostRecords => (
                 "another file took its place, and perf lost the record of when",
-                "record with a larger buffer (-m), or a lower frequency (-F)",
+                "record with a larger buffer (-m) or a lower frequency (-F), and without -t, -C, --control or --overwrite",
             ),
             Self::NotMapped => (
                 "no mapping holds the address",

@@ -3,10 +3,12 @@
 //! While cgroups are recorded, the file lists every process on the machine. So it is written as `perf.data.unfiltered`,
 //! and gets the name that the user asked for only when the others have been taken out.
 
-use crate::base::error::{Context, Result};
+use crate::base::error::{Context, Error, Result};
 use crate::base::id::Pid;
-use crate::perfdata::recording::{MAIN_PART, Subjects};
+use crate::base::log;
+use crate::perfdata::recording::{MAIN_PART, Subjects, part_number};
 use crate::sys::atomic::cannot_write;
+use rustix::fs::{AtFlags, CWD, StatxAttributes, StatxFlags, statx};
 use std::fs;
 use std::io;
 use std::path::{Path, PathBuf};
@@ -30,18 +32,31 @@ impl Selection {
         }
     }
 
-    /// For a recorder that lists every process on the machine.
-    pub fn among_all(pids: Vec<Pid>, output: &Path) -> Self {
-        let mut selection = Self::by_pid(pids, output);
-        // A pipe, a device or a link such as /dev/stdout must be written to as it is.
-        let is_replaceable = match output.symlink_metadata() {
-            Ok(existing) => existing.is_file() || existing.is_dir(),
-            Err(_) => true,
-        };
-        if is_replaceable && output != Path::new("-") {
-            selection.unfiltered.add_extension("unfiltered");
+    /// For a recorder that lists every process on the machine. It fails if no finished file can take the place of
+    /// `output`, since the other processes would then stay in the recording.
+    pub fn among_all(pids: Vec<Pid>, output: &Path) -> Result<Self> {
+        if output == Path::new("-") || output == Path::new("/dev/null") {
+            return Ok(Self::by_pid(pids, output));
         }
-        selection
+        let mut selection = Self::by_pid(pids, &link_target(output));
+        let old = selection.output.with_added_extension("old");
+        for path in [output, &old] {
+            if !is_replaceable(path) {
+                let message = format!(
+                    "{} is neither a plain file nor a recording, and would be replaced once other processes are taken out",
+                    path.display()
+                );
+                return Err(Error::usage(message).help("give -o another file's name"));
+            }
+        }
+        selection.unfiltered.add_extension("unfiltered");
+        if selection.unfiltered.exists() {
+            log::warn(format!(
+                "{0} was left by a recording that did not finish, and lists other processes; it is kept as {0}.old",
+                selection.unfiltered.display()
+            ));
+        }
+        Ok(selection)
     }
 
     pub fn subjects(&self) -> Subjects {
@@ -70,7 +85,45 @@ impl Selection {
     }
 }
 
-/// An earlier recording at `path` becomes `path.old`, as with perf.
+/// The name that `path` leads to, which need not exist.
+fn link_target(path: &Path) -> PathBuf {
+    /// The kernel gives up after this many links.
+    const MOST_LINKS: usize = 40;
+    let mut path = path.to_owned();
+    for _ in 0..MOST_LINKS {
+        let Ok(target) = fs::read_link(&path) else {
+            break;
+        };
+        path.pop();
+        path.push(target);
+    }
+    path
+}
+
+/// Whether `path` is free, or has a file or a recording that can be renamed.
+fn is_replaceable(path: &Path) -> bool {
+    let Ok(existing) = path.metadata() else {
+        return !path.as_os_str().as_encoded_bytes().ends_with(b"/");
+    };
+    let is_mount_point = statx(CWD, path, AtFlags::empty(), StatxFlags::empty())
+        .is_ok_and(|status| status.stx_attributes.contains(StatxAttributes::MOUNT_ROOT));
+    !is_mount_point && (existing.is_file() || is_only_a_recording(path))
+}
+
+/// Whether a directory has what `perf record --threads` or `--kcore` writes, and nothing else.
+fn is_only_a_recording(directory: &Path) -> bool {
+    let Ok(entries) = fs::read_dir(directory) else {
+        return false;
+    };
+    let mut names = entries
+        .flatten()
+        .map(|entry| entry.file_name().to_string_lossy().into_owned());
+    directory.join(MAIN_PART).is_file()
+        && names
+            .all(|name| name == MAIN_PART || name == "kcore_dir" || part_number(&name).is_some())
+}
+
+/// An earlier recording at `path` becomes `path.old` unless it is empty, as with perf.
 fn keep_earlier_recording(path: &Path, new: &Path) -> io::Result<()> {
     let Ok(earlier) = path.metadata() else {
         return Ok(());
@@ -79,8 +132,11 @@ fn keep_earlier_recording(path: &Path, new: &Path) -> io::Result<()> {
     if earlier.modified()? == new.metadata()?.modified()? {
         return Ok(());
     }
+    if earlier.is_file() && earlier.len() == 0 {
+        return fs::remove_file(path);
+    }
     let old = path.with_added_extension("old");
-    if old.join(MAIN_PART).is_file() {
+    if is_only_a_recording(&old) {
         fs::remove_dir_all(&old)?;
     } else if old.is_file() {
         fs::remove_file(&old)?;
@@ -94,7 +150,7 @@ mod tests {
 
     #[test]
     fn a_finished_file_loses_the_mark_and_keeps_its_timestamp() {
-        let selection = Selection::among_all(Vec::new(), "night/perf.data".as_ref());
+        let selection = Selection::among_all(Vec::new(), "night/perf.data".as_ref()).unwrap();
         assert_eq!(
             selection.unfiltered,
             Path::new("night/perf.data.unfiltered")
@@ -116,8 +172,43 @@ mod tests {
     #[test]
     fn a_stream_keeps_its_name() {
         for output in ["-", "/dev/null"] {
-            let selection = Selection::among_all(Vec::new(), output.as_ref());
+            let selection = Selection::among_all(Vec::new(), output.as_ref()).unwrap();
             assert_eq!(selection.unfiltered, Path::new(output));
+        }
+    }
+
+    #[test]
+    fn only_a_file_or_a_recording_is_replaced() {
+        let directory = tempfile::tempdir().unwrap();
+        let path = |name: &str| directory.path().join(name);
+        for name in [
+            "file",
+            "threads/data",
+            "threads/data.0",
+            "notes/data",
+            "notes/thesis",
+            "x.old/thesis",
+        ] {
+            fs::create_dir_all(path(name).parent().unwrap()).unwrap();
+            fs::write(path(name), "text").unwrap();
+        }
+        std::os::unix::fs::symlink("elsewhere", path("link")).unwrap();
+        for (output, unfiltered) in [
+            ("new", Some("new.unfiltered")),
+            ("file", Some("file.unfiltered")),
+            ("threads", Some("threads.unfiltered")),
+            ("link", Some("elsewhere.unfiltered")),
+            ("notes", None),
+            ("new/", None),
+            ("x", None),
+            ("/dev/zero", None),
+        ] {
+            let selection = Selection::among_all(Vec::new(), &path(output)).ok();
+            assert_eq!(
+                selection.map(|selection| selection.unfiltered),
+                unfiltered.map(path),
+                "{output}"
+            );
         }
     }
 }

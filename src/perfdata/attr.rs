@@ -47,9 +47,12 @@ mod flag {
     pub const INHERIT: u64 = 1 << 1;
     pub const EXCLUDE_USER: u64 = 1 << 4;
     pub const EXCLUDE_KERNEL: u64 = 1 << 5;
+    pub const MMAP: u64 = 1 << 8;
     pub const FREQ: u64 = 1 << 10;
     pub const SAMPLE_ID_ALL: u64 = 1 << 18;
     pub const USE_CLOCKID: u64 = 1 << 25;
+    pub const CONTEXT_SWITCH: u64 = 1 << 26;
+    pub const WRITE_BACKWARD: u64 = 1 << 27;
     pub const DEFER_CALLCHAIN: u64 = 1 << 38;
 }
 
@@ -144,6 +147,10 @@ pub(crate) struct Event {
     pub is_inherited: bool,
     /// The bytes of a sample between its time and its period.
     pub(super) gap: usize,
+    /// Whether it reports mappings, but not those of other threads, or into a buffer that overwrites them.
+    pub(super) misses_mappings: bool,
+    /// Whether each context switch has a record, as with `--switch-events`.
+    reports_switches: bool,
     /// Whether the user-space part of a call chain may come in a record of its own.
     defers_chains: bool,
     /// Whether records that are no samples end with some of a sample's fields, such as the thread and the time.
@@ -167,7 +174,11 @@ impl Event {
         };
         let is_clock = config == abi::PERF_COUNT_SW_CPU_CLOCK as u64
             || config == abi::PERF_COUNT_SW_TASK_CLOCK as u64;
+        // An event on a whole processor is not inherited either, and its samples say which processor that is.
+        let is_of_one_thread = flags & flag::INHERIT == 0 && sample_type & CPU == 0;
         Self {
+            misses_mappings: flags & flag::MMAP != 0
+                && (is_of_one_thread || flags & flag::WRITE_BACKWARD != 0),
             name: default_name(event_type, config, flags),
             sample_type,
             read_format: word(offset::READ_FORMAT),
@@ -181,6 +192,7 @@ impl Event {
             named_tasks: None,
             is_inherited: flags & flag::INHERIT != 0,
             gap: 8 * (sample_type & (ADDR | ID | STREAM_ID | CPU)).count_ones() as usize,
+            reports_switches: flags & flag::CONTEXT_SWITCH != 0,
             defers_chains: flags & flag::DEFER_CALLCHAIN != 0,
             has_trailer: flags & flag::SAMPLE_ID_ALL != 0,
         }
@@ -254,6 +266,14 @@ impl Events {
         self.by_id.get(&id).copied()
     }
 
+    /// The first event that has the name of the one at `index`. perf makes one event for each of several cgroups,
+    /// and those are one event to the user.
+    pub fn first_namesake(&self, index: usize) -> usize {
+        let name = &self.list[index].name;
+        let first = self.list.iter().position(|event| event.name == *name);
+        first.unwrap_or(index)
+    }
+
     /// Whether samples hold addresses besides the one that was executing.
     pub fn have_stacks(&self) -> bool {
         self.list
@@ -287,12 +307,12 @@ impl Events {
         self.list.iter().any(|event| event.has(STACK_USER))
     }
 
-    /// Whether the data of a tracepoint names tasks, which need not be the one that was sampled.
+    /// Whether records may name other tasks than the one that was running.
     pub fn name_tasks(&self) -> bool {
-        self.list
-            .iter()
-            .filter_map(|event| event.named_tasks.as_ref())
-            .any(|tasks| !tasks.is_empty())
+        self.list.iter().any(|event| match &event.named_tasks {
+            Some(tasks) => !tasks.is_empty(),
+            None => event.tracepoint.is_some() || event.reports_switches,
+        })
     }
 
     /// The event of a record, and its index. perf makes sure that all events have their IDs at the same place.

@@ -1,12 +1,12 @@
-//! Clears what a sample holds of other processes than the sampled ones.
+//! Clears what a record holds of other processes than the sampled ones.
 //!
 //! - The part of a stack copy that the kernel did not fill has what its ring buffer held before, which includes the
 //!   records of other processes.
-//! - A tracepoint may name another task, as `next_comm` does in `sched_switch`.
+//! - A tracepoint may name another task, as `next_comm` does in `sched_switch`. So does the record of a context switch.
 
 use super::attr::Events;
 use super::fields::Fields;
-use super::raw::{RawRecord, kind};
+use super::raw::{RECORD_HEADER_SIZE, RawRecord, kind};
 use super::sample::Sample;
 use super::task_fields::RUNNING_TASK;
 use crate::base::id::Pid;
@@ -53,15 +53,35 @@ pub(crate) struct Cleaning {
     pub own_tasks: Option<OwnTasks>,
 }
 
-/// A clean copy of a sample, if it needs one. Without `own_tasks`, a tracepoint may name any task.
+/// A clean copy of a record, if it needs one. Without `own_tasks`, it may name any task.
 pub(crate) fn cleaned(
     record: RawRecord<'_>,
     events: &Events,
     own_tasks: Option<&OwnTasks>,
 ) -> Option<Vec<u8>> {
-    if record.kind() != kind::SAMPLE {
+    match record.kind() {
+        kind::SAMPLE => cleaned_sample(record, events, own_tasks),
+        kind::SWITCH_CPU_WIDE => cleaned_switch(record, own_tasks?),
+        _ => None,
+    }
+}
+
+/// The record starts with the pid and the tid of the task that ran before, or that runs next.
+fn cleaned_switch(record: RawRecord<'_>, own_tasks: &OwnTasks) -> Option<Vec<u8>> {
+    let tid = record.body().at(4).u32()?;
+    if own_tasks.listed.contains(&tid) {
         return None;
     }
+    let mut copy = record.0.to_vec();
+    copy[RECORD_HEADER_SIZE..][..8].fill(0);
+    Some(copy)
+}
+
+fn cleaned_sample(
+    record: RawRecord<'_>,
+    events: &Events,
+    own_tasks: Option<&OwnTasks>,
+) -> Option<Vec<u8>> {
     let sample = Sample::parse(record, events)?;
     let stack = sample.stack();
     let mut copy = None;
@@ -72,7 +92,13 @@ pub(crate) fn cleaned(
     if let Some(own_tasks) = own_tasks
         && let Some(data) = place_in(record, stack.raw)
     {
-        for task in events.list[sample.event].named_tasks.iter().flatten() {
+        let event = &events.list[sample.event];
+        // A perf that is killed writes no formats. Nothing can read the fields then, and any of them may name a task.
+        if event.tracepoint.is_some() && event.named_tasks.is_none() {
+            let copy = copy.get_or_insert_with(|| record.0.to_vec());
+            copy[data.clone()].fill(0);
+        }
+        for task in event.named_tasks.iter().flatten() {
             // The pid 0 is the idle task's.
             if task
                 .pid(stack.raw)

@@ -3,6 +3,7 @@
 //! A file has that in its header's feature sections. In pipe mode the same sections come as records.
 
 use super::attr::Events;
+use super::command_line::misses_mappings;
 use super::fields::{Fields, padded};
 use super::raw::{CpuMode, RawRecord, kind, misc, put_record};
 use super::tracing_data::tracepoints;
@@ -16,8 +17,10 @@ pub(crate) const TRACING_DATA: usize = 1;
 pub(crate) const BUILD_IDS: usize = 2;
 pub(crate) const HOSTNAME: usize = 3;
 pub(crate) const OS_RELEASE: usize = 4;
+const VERSION: usize = 5;
 pub(crate) const ARCH: usize = 6;
 pub(crate) const CPU_COUNTS: usize = 7;
+const COMMAND_LINE: usize = 11;
 pub(crate) const EVENT_NAMES: usize = 12;
 pub(crate) const AUXTRACE_INDEX: usize = 18;
 pub(crate) const DIRECTORY_FORMAT: usize = 24;
@@ -49,6 +52,8 @@ pub(crate) struct RecordingInfo {
     pub hostname: Option<String>,
     pub os_release: Option<String>,
     pub arch: Option<String>,
+    pub(super) perf_version: Option<String>,
+    pub(super) has_options_that_miss_mappings: bool,
     /// The build ID of what perf found at each path when the recording ended; `None` if it found several.
     pub build_ids: FxHashMap<Name, Option<BuildId>>,
     pub kernel_build_id: Option<BuildId>,
@@ -64,6 +69,11 @@ fn take_string(fields: &mut Fields<'_>) -> Option<String> {
     let len = fields.u32()?;
     let text = until_nul(fields.take(len.into())?);
     Some(printable(text).into_owned())
+}
+
+fn take_strings(fields: &mut Fields<'_>) -> Option<Vec<String>> {
+    let count = fields.u32()?;
+    (0..count).map(|_| take_string(fields)).collect()
 }
 
 fn wall_offset(mut fields: Fields<'_>) -> Option<i64> {
@@ -133,7 +143,9 @@ pub(crate) fn retain_build_ids(table: &[u8], wanted: impl Fn(&Name) -> bool) -> 
 
 impl RecordingInfo {
     /// The features that [`Self::add_feature`] has a use for.
-    pub const WANTED: [usize; 7] = [
+    pub const WANTED: [usize; 9] = [
+        VERSION,
+        COMMAND_LINE,
         TRACING_DATA,
         BUILD_IDS,
         HOSTNAME,
@@ -143,6 +155,14 @@ impl RecordingInfo {
         CLOCK_DATA,
     ];
 
+    /// Whether perf was told to record in a way that may miss a mapping. perf 7.3 leaves its arguments out of the
+    /// header, so its events are asked too. Only perf's can be judged so, and only perf gives its version.
+    pub fn misses_mappings(&self) -> bool {
+        let mut events = self.events.list.iter();
+        self.has_options_that_miss_mappings
+            || (self.perf_version.is_some() && events.any(|event| event.misses_mappings))
+    }
+
     /// Takes in as much of a feature section as is intact.
     pub fn add_feature(&mut self, feature: usize, bytes: &[u8]) {
         let mut fields = Fields(bytes);
@@ -151,6 +171,13 @@ impl RecordingInfo {
             BUILD_IDS => self.add_build_ids(bytes),
             HOSTNAME => self.hostname = take_string(&mut fields),
             OS_RELEASE => self.os_release = take_string(&mut fields),
+            VERSION => self.perf_version = take_string(&mut fields),
+            // The sections come in the order of their numbers, so the version is known by now.
+            COMMAND_LINE => {
+                let words = take_strings(&mut fields).unwrap_or_default();
+                self.has_options_that_miss_mappings =
+                    misses_mappings(&words, self.perf_version.as_deref());
+            }
             ARCH => self.arch = take_string(&mut fields),
             EVENT_NAMES => _ = self.add_event_names(fields),
             CLOCK_DATA => self.wall_offset = wall_offset(fields),

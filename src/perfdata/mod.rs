@@ -17,6 +17,7 @@ mod blocks;
 pub(crate) mod bpf_programs;
 mod buffer;
 pub(crate) mod cleaning;
+pub(crate) mod command_line;
 mod edits;
 pub(crate) mod features;
 mod fields;

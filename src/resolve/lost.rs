@@ -3,6 +3,8 @@
 //! When perf falls behind, the kernel drops records of every kind. If it drops the record of a new mapping, the
 //! samples in that mapping seem to be in the one that had its addresses before. So a mapping that was made before a
 //! loss keeps its proof only if it cannot have been replaced, or if our own watch of it shows that it was not.
+//! The same goes for every mapping if perf was given an option, such as `-t`, with which it does not hear of them all.
+//! Not every recording shows that, but our scans may: if they saw a replacement that has no record, one is missing.
 
 use super::coverage::Timing;
 use super::indexed::{any_is_at, is_random};
@@ -10,7 +12,7 @@ use super::permanent::{Load, permanent_loads};
 use super::snapshot::Seen;
 use super::{Resolution, Resolutions, Resolver};
 use crate::base::addr::{Address, ProcessAddr, Span};
-use crate::base::mapping::Backing;
+use crate::base::mapping::{Backing, path_of};
 use crate::base::proof::Proof;
 use crate::base::reason::Reason;
 use crate::base::scan::{Scan, is_randomized};
@@ -112,6 +114,9 @@ impl Resolver<'_> {
     /// Lowers or removes the proof of some code in the mapping `id`, if records were lost after that was made.
     pub(super) fn allow_for_lost_records(&self, id: MapId, resolution: &mut Resolution) {
         let timeline = self.timeline();
+        if self.was_replaced_without_record(id, resolution.span.start) {
+            resolution.outcome = Err(Reason::LostRecords.into());
+        }
         if !timeline.may_have_lost_records_after(timeline.map(id).time) {
             return;
         }
@@ -127,6 +132,51 @@ impl Resolver<'_> {
             Remains::UnprovenName => binary.proof = binary.proof.max(Proof::Likely),
             Remains::Nothing => resolution.outcome = Err(Reason::LostRecords.into()),
         }
+    }
+
+    /// Whether scans saw the recorded file at `addr` and then another, while the recording still has the first there.
+    fn was_replaced_without_record(&self, id: MapId, addr: ProcessAddr) -> bool {
+        let mapped = self.timeline().map(id);
+        if mapped.record.backing() != Backing::File || self.is_stub(mapped.space) {
+            return false;
+        }
+        for snapshot in self.own_snapshots(mapped.space) {
+            let mut regions: Vec<&Seen> = snapshot.overlapping(Span::sized(addr, 1)).collect();
+            if regions.len() < 2 {
+                continue;
+            }
+            let Some(standing) = self.standing(id, mapped.space, addr) else {
+                return false;
+            };
+            regions.sort_by_key(|seen| seen.first);
+            let mut recorded = None;
+            for seen in regions {
+                let scans = snapshot.scans_of(seen);
+                if !scans
+                    .iter()
+                    .any(|scan| self.timing(&standing, scan) == Timing::During)
+                {
+                    continue;
+                }
+                let Some(elf) = seen
+                    .region
+                    .outcome
+                    .as_ref()
+                    .ok()
+                    .and_then(MappedBinary::elf)
+                else {
+                    continue;
+                };
+                if recorded.is_some_and(|recorded| !same_program(recorded, elf)) {
+                    return true;
+                }
+                // A scan reads the maps just before its time, so the first one may still show the file before this.
+                if path_of(&seen.region.mapping.name) == path_of(&mapped.record.name) {
+                    recorded = Some(elf);
+                }
+            }
+        }
+        false
     }
 
     /// `binary` is the code that the mapping has at `addr`.

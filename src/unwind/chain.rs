@@ -23,6 +23,8 @@ pub(super) trait ChainedCode {
     fn state(&mut self, addr: ProcessAddr) -> FrameState;
     /// Whether a call may end with the byte at `addr`.
     fn may_be_call(&mut self, addr: ProcessAddr) -> bool;
+    /// The same, without trusting an address for having been in an earlier chain.
+    fn is_call(&mut self, addr: ProcessAddr) -> bool;
     /// Why a chain goes astray in the code at `addr`, whose state is unknown.
     fn cause_at(&mut self, addr: ProcessAddr) -> Cut;
     /// Whether the code at `addr` is from a JIT whose code is always called by other code.
@@ -38,10 +40,20 @@ pub(super) fn check(
     has_link: bool,
     code: &mut impl ChainedCode,
 ) -> Option<Cut> {
+    let mut previous = FrameState::Unknown;
     for index in first_user..frames.len() {
         let (_, addr) = frames[index];
+        let state = code.state(addr);
+        // A frame does not always lead to a caller. Assembly code may go on to use the register for something else,
+        // and a signal handler or a coroutine returns to code that never called it.
+        let is_doubtful = matches!(state, FrameState::Unknown | FrameState::Missing);
+        if previous == FrameState::Made && is_doubtful && !code.is_call(addr) {
+            frames.truncate(index);
+            return Some(Cut::NoFramePointer);
+        }
+        previous = state;
         let next = frames.get(index + 1).map(|&(_, next)| next);
-        let cut = match code.state(addr) {
+        let cut = match state {
             FrameState::Outermost => None,
             FrameState::InLinkRegister if has_link && index == first_user => continue,
             FrameState::Missing | FrameState::InLinkRegister => Some(Cut::NoFramePointer),
@@ -58,7 +70,11 @@ pub(super) fn check(
         frames.truncate(index + 1);
         return cut;
     }
-    (frames.len() >= USUAL_MOST_FRAMES).then_some(Cut::LongChain)
+    if frames.len() >= USUAL_MOST_FRAMES {
+        return Some(Cut::LongChain);
+    }
+    // Every frame has a return address, so the kernel would have found one more.
+    (previous == FrameState::Made).then_some(Cut::NoFramePointer)
 }
 
 #[cfg(test)]
@@ -91,6 +107,10 @@ mod tests {
             addr.0 < DATA
         }
 
+        fn is_call(&mut self, addr: ProcessAddr) -> bool {
+            self.may_be_call(addr)
+        }
+
         fn cause_at(&mut self, _: ProcessAddr) -> Cut {
             Cut::JitChain
         }
@@ -115,6 +135,8 @@ mod tests {
             (&[MADE, MADE, START, DATA][..], (3, None)),
             (&[MADE, MISSING, MADE, START], (2, no_frame)),
             (&[MISSING], (1, no_frame)),
+            (&[MADE], (1, no_frame)),
+            (&[MADE, DATA, MADE, START], (1, no_frame)),
             (&[MADE, ZERO], (1, None)),
             (&[UNKNOWN, MADE, UNKNOWN], (3, None)),
             (&[MADE, UNKNOWN, DATA, MADE], (2, Some(Cut::JitChain))),

@@ -1,7 +1,7 @@
 //! Decides where in a function the frame pointer is its own, from its unwind table or else from its instructions.
 
 use super::arch::Arch;
-use super::setup::{FrameSetup, epilogues};
+use super::setup::{FrameSetup, epilogues, realigns_stack};
 use crate::base::proof::without_mark;
 use crate::perfdata::recording::frame_layout::{FrameLayout, FrameState};
 
@@ -61,6 +61,11 @@ pub(super) fn from_code(arch: Arch, code: &[u8]) -> FrameLayout {
     let made_from = match FrameSetup::find(arch, code) {
         FrameSetup::None => return layout,
         FrameSetup::Doubtful => return FrameLayout::default(),
+        FrameSetup::At { start, .. }
+            if arch == Arch::X86 && realigns_stack(&code[..start as usize]) =>
+        {
+            return layout;
+        }
         FrameSetup::At { end, .. } => end,
     };
     layout.set_from(made_from, FrameState::Made);
@@ -109,6 +114,7 @@ mod tests {
         );
         assert_eq!(changes("4883ec08 ffd1 4883c408 c3"), [(0, Missing)]);
         assert_eq!(changes("55 53 4889e5"), []);
+        assert_eq!(changes("41ff72f8 55 4889e5 c9 498d62f8 c3"), [(0, Missing)]);
     }
 
     #[test]

@@ -6,6 +6,7 @@ use std::ops::Range;
 
 /// `push rbp`, which is one byte.
 const PUSH_RBP: u8 = 0x55;
+const NOP: u8 = 0x90;
 /// The two encodings of `mov rbp, rsp`.
 const MOV_RBP_RSP: [[u8; 3]; 2] = [[0x48, 0x89, 0xe5], [0x48, 0x8b, 0xec]];
 
@@ -76,17 +77,30 @@ fn find_on_arm(code: &[u8]) -> FrameSetup {
     FrameSetup::None
 }
 
+/// `code` without a `nop` at its end. Go puts one before a `ret` that would otherwise end at a 32-byte boundary.
+fn without_padding(code: &[u8]) -> &[u8] {
+    code.strip_suffix(&[NOP]).unwrap_or(code)
+}
+
+/// Whether a function copies its return address to a stack that it has aligned. It leaves through a register other
+/// than the frame pointer, so its epilogues cannot be found.
+pub(super) fn realigns_stack(before_setup: &[u8]) -> bool {
+    // These push the word below r10 or r13, and then rbp.
+    matches!(before_setup, [.., 0x41, 0xff, 0x72 | 0x75, 0xf8, PUSH_RBP])
+}
+
 /// The ranges of `code` in which an epilogue has restored the caller's frame pointer and has not returned yet.
 pub(super) fn epilogues(arch: Arch, code: &[u8]) -> Vec<Range<u64>> {
     let mut found = Vec::new();
     let ret = arch.ret();
     for at in memmem::find_iter(code, ret) {
-        let start = match (arch, &code[..at]) {
+        let before = without_padding(&code[..at]);
+        let start = match (arch, before) {
             (Arch::Arm, _) if at.is_multiple_of(4) => at,
             // The old Go has `add rsp, N` between the two.
-            (Arch::X86, [.., 0x48, 0x83, 0xc4, _]) => at - 4,
-            (Arch::X86, [.., 0x48, 0x81, 0xc4, _, _, _, _]) => at - 7,
-            (Arch::X86, before) if arch.ends_with_epilogue(before) => at,
+            (Arch::X86, [.., 0x48, 0x83, 0xc4, _]) => before.len() - 4,
+            (Arch::X86, [.., 0x48, 0x81, 0xc4, _, _, _, _]) => before.len() - 7,
+            (Arch::X86, _) if arch.ends_with_epilogue(before) => before.len(),
             _ => continue,
         };
         found.push(start as u64..(at + ret.len()) as u64);
@@ -140,5 +154,7 @@ mod tests {
     fn an_epilogue_ends_with_its_return() {
         let found = epilogues(Arch::X86, &code("5d c3 4889c3 488b6c2410 4883c418 c3"));
         assert_eq!(found, [1..2, 10..15]);
+        let padded = epilogues(Arch::X86, &code("5d 90 c3 4883c418 90 c3"));
+        assert_eq!(padded, [1..3, 3..9]);
     }
 }

@@ -6,8 +6,8 @@ use super::registers::Registers;
 use super::rule::{Rule, UnwindRow, ValueRule};
 use crate::base::addr::{Address, ElfAddr, Span};
 use crate::perfdata::recording::frame_layout::{FrameLayout, FrameState};
-use crate::symbols::Binary;
 use crate::symbols::elf::{Elf, Section};
+use crate::symbols::{Binary, with_go_unwind_tables};
 use gimli::{
     BaseAddresses, CfaRule, CieOrFde, DebugFrame, EhFrame, EhFrameHdr, EndianSlice,
     FrameDescriptionEntry, LittleEndian, Register, RegisterRule, UnwindContext, UnwindExpression,
@@ -28,17 +28,29 @@ type SectionBytes<'a> = EndianSlice<'a, LittleEndian>;
 pub(super) struct UnwindTables {
     eh_frame: OnceCell<FrameTable>,
     debug_frame: OnceCell<FrameTable>,
+    /// Stripped Go has neither, so this one is made from its table of functions.
+    go: OnceCell<FrameTable>,
 }
 
 impl UnwindTables {
-    /// The rule at `addr`, if either table has an entry for it.
+    /// The rule at `addr`, if a table has an entry for it.
     pub fn rule(&self, binary: &Binary, arch: Arch, addr: ElfAddr) -> Option<Rule> {
         let table = self.eh_frame(binary);
         if let Some(rule) = table.rule(eh_frame(&table.bytes), arch, addr) {
             return Some(rule);
         }
         let table = self.debug_frame(binary);
-        table.rule(debug_frame(&table.bytes), arch, addr)
+        if !table.bytes.is_empty() {
+            return table.rule(debug_frame(&table.bytes), arch, addr);
+        }
+        let table = self
+            .go
+            .get_or_init(|| FrameTable::of_go(binary).unwrap_or_default());
+        match table.rule(eh_frame(&table.bytes), arch, addr)? {
+            // It says this of the functions that switch stacks, which do have callers.
+            Rule::Outermost => None,
+            rule => Some(rule),
+        }
     }
 
     /// The layout of a function, which is empty if the table has no entry for it.
@@ -63,8 +75,12 @@ impl UnwindTables {
     }
 
     fn eh_frame(&self, binary: &Binary) -> &FrameTable {
-        self.eh_frame
-            .get_or_init(|| FrameTable::of_eh_frame(binary).unwrap_or_default())
+        self.eh_frame.get_or_init(|| {
+            binary
+                .elf()
+                .and_then(FrameTable::of_eh_frame)
+                .unwrap_or_default()
+        })
     }
 
     fn debug_frame(&self, binary: &Binary) -> &FrameTable {
@@ -91,8 +107,11 @@ struct IndexedFde {
 }
 
 impl FrameTable {
-    fn of_eh_frame(binary: &Binary) -> Option<Self> {
-        let elf = binary.elf()?;
+    fn of_go(binary: &Binary) -> Option<Self> {
+        Self::of_eh_frame(&with_go_unwind_tables(binary.elf()?)?)
+    }
+
+    fn of_eh_frame(elf: &Elf) -> Option<Self> {
         let section = elf.section(".eh_frame")?;
         let bytes = elf.data(section).ok()?;
         let bases = BaseAddresses::default().set_eh_frame(section.addr.0);

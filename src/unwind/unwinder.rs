@@ -190,7 +190,11 @@ impl ChainedCode for ChainAtSample<'_, '_, '_, '_> {
     #[inline]
     fn may_be_call(&mut self, addr: ProcessAddr) -> bool {
         // An address has a state only once some chain has been trusted that far.
-        self.states.get(addr).is_some() || self.code.caller_at(addr.0.wrapping_add(1)).is_some()
+        self.states.get(addr).is_some() || self.is_call(addr)
+    }
+
+    fn is_call(&mut self, addr: ProcessAddr) -> bool {
+        self.code.caller_at(addr.0.wrapping_add(1)).is_some()
     }
 
     fn cause_at(&mut self, addr: ProcessAddr) -> Cut {

@@ -1,7 +1,7 @@
 //! Call chains from frame pointers, and what the summaries say of callers. The workloads' sources say who calls whom.
 
 use crate::lab;
-use crate::stacks::{Synthesized, share, synthesize};
+use crate::stacks::{STACK_START, Synthesized, share, synthesize};
 use crate::support::records::{
     MAIN_THREAD, context, field, kind, misc, mmap_with_build_id, pipe_header, record, words,
 };
@@ -184,6 +184,55 @@ fn stripped_go_is_cut_only_in_a_function_with_no_frame_and_whole_with_a_copy_of_
     }
 }
 
+#[test]
+fn go_s_assembly_that_reuses_the_frame_pointer_is_cut_and_whole_with_a_copy_of_the_stack() {
+    let lab = lab!("perf" "go");
+    lab.write(
+        "hash.go",
+        r#"package main
+        import ("crypto/sha1"; "crypto/sha256"; "time")
+        func main() {
+            data := make([]byte, 1<<20)
+            for start := time.Now(); time.Since(start) < 400*time.Millisecond; { sha256.Sum256(data); sha1.Sum(data) }
+        }"#,
+    );
+    lab.sh("go build -ldflags='-s -w' -o app hash.go");
+    let whole = r"app;runtime.goexit[^;]*;runtime.main;main.main;crypto/sha";
+    lab.sh("perfmap-gen perf record $SAMPLING -g -o perf.data -- ./app");
+    assert_eq!(
+        share(
+            &lab,
+            "block",
+            &format!(r"^({whole}|app;\[cut\];crypto/sha)")
+        ),
+        100
+    );
+    lab.sh("perfmap-gen perf record $SAMPLING --call-graph dwarf,2048 -o perf.data -- ./app");
+    assert!(share(&lab, "block", &format!("^{whole}")) >= 95);
+}
+
+#[test]
+fn a_coroutine_does_not_join_the_stack_that_made_it() {
+    let lab = lab!("perf");
+    lab.write(
+        "coroutine.c",
+        r#"#include "workload.h"
+        #include <ucontext.h>
+        ucontext_t first, second;
+        char stack[1 << 16];
+        NOINLINE void body(void) { for (;; swapcontext(&second, &first)) BURN(100000); }
+        int main(int argc, char **argv) {
+          getcontext(&second);
+          second.uc_stack = (stack_t){.ss_sp = stack, .ss_size = sizeof stack};
+          makecontext(&second, body, 0);
+          for (long end = ready(argc, argv); now_ms() < end;) swapcontext(&first, &second);
+        }"#,
+    );
+    lab.sh("cc -O2 -fno-omit-frame-pointer -I$F coroutine.c -o app");
+    lab.sh("perfmap-gen perf record $SAMPLING -g -o perf.data -- ./app 300");
+    assert_eq!(share(&lab, "body", r"^app;\[cut\];body$"), 100);
+}
+
 /// Built record by record: `leaf` has no frame, `framed` has one, and `spiller` saves x29 only to use it for a value.
 #[test]
 fn on_aarch64_the_link_register_gives_a_leaf_its_caller() {
@@ -286,7 +335,7 @@ fn in_a_large_recording_the_share_is_estimated_and_one_missing_caller_is_still_f
         // Every fourth sample is at a function's first instruction, before it has made its frame.
         let ip = if number % 4 == 0 { hot } else { hot + 8 };
         let caller = if number == 10_001 { GONE + 5 } else { main + 9 };
-        let sample = [ip, MAIN_THREAD, 3, context::USER, ip, caller];
+        let sample = [ip, MAIN_THREAD, 4, context::USER, ip, caller, STACK_START];
         recording.extend(record(kind::SAMPLE, misc::USER, words(&sample)));
     }
     lab.write("perf.data", recording);

@@ -238,6 +238,28 @@ fn lose_mappings_of(lab: &Lab, file: &str) {
 }
 
 #[test]
+fn a_library_that_was_swapped_while_perf_did_not_listen_does_not_lend_its_names() {
+    let lab = lab!("perf");
+    lab.sh(LIBRARIES);
+    lab.sh("mkfifo control done");
+    lab.with_each_perf(|| {
+        let mut host = lab.start("./launch library ./a.so ./b.so");
+        let mut wrapper = lab.start(&format!(
+            "perfmap-gen perf record $SAMPLING --control fifo:control,done -o perf.data -p {} -- sh -c 'echo ready; exec sleep 120'",
+            host.pid
+        ));
+        lab.sh("sleep 0.2; echo disable > control; read < done");
+        host.send_line();
+        host.wait_for("ready", 2);
+        lab.sh("echo enable > control; sleep 0.3");
+        wrapper.stop("INT");
+        lab.sh("perfmap-gen inject --undo -o plain.data");
+        lab.names("plain.data").assert_share("three_quarters", 60.0);
+        lab.names("perf.data").assert_absent("three_quarters");
+    });
+}
+
+#[test]
 fn a_copy_of_a_library_that_the_program_needs_can_be_replaced_like_any_other() {
     let lab = lab!("perf");
     lab.sh(LIBRARIES);

@@ -114,7 +114,7 @@ fn cpython_with_forked_workers() {
             // A trampoline is almost never running itself, and the interpreter has no frame pointers to find it by.
             record(
                 &lab,
-                "-F 299 --call-graph dwarf,4096",
+                "-F 499 --call-graph dwarf,4096",
                 &format!("{python} -X {flag} $F/phases.py"),
             );
             score_our_python_stacks(&lab).assert(90.0);

@@ -256,6 +256,37 @@ fn a_tracepoint_names_no_task_outside_the_selection() {
             assert_no_outsider(&lab);
         }
     });
+
+    let outsider = format!(" {0}/{0} ", tenants.processes[3].pid);
+    lab.sh(&format!(
+        "perfmap-gen perf {cgroups} record $SAMPLING --switch-events -o perf.data -- sleep 0.3"
+    ));
+    let switches = lab.sh("$PERF script --show-switch-events | tr -s ' \\n' ' '");
+    let switches = switches.prints("next pid/tid: 0/0 ").stdout;
+    assert!(!switches.contains(&outsider), "{switches}");
+
+    // A perf that is killed does not write the formats of its tracepoints.
+    lab.run(&format!(
+        "unshare --mount sh tracefs perfmap-gen perf {cgroups} {record} -m 1 -o killed.data -- sh -c 'sleep 1; kill -9 $PPID'"
+    ));
+    lab.sh(&format!(
+        "! grep -aq {OUTSIDER} killed.data; test -s killed.data"
+    ));
+}
+
+#[test]
+fn the_events_of_two_cgroups_make_one_profile() {
+    let lab = lab!("root" "perf");
+    let tenants = Tenants::start(&lab, "sum");
+    let selector = tenants.selector(&["a", "b"]);
+    lab.with_each_perf(|| {
+        lab.sh(&format!(
+            "perfmap-gen perf {selector} record $SAMPLING -o perf.data -- sleep 0.3"
+        ));
+        lab.sh("perfmap-gen report --format folded")
+            .prints("a;three_quarters ")
+            .prints("b;three_quarters ");
+    });
 }
 
 #[test]
@@ -315,6 +346,15 @@ fn a_recording_of_a_cgroup_gets_its_name_only_once_the_others_are_out() {
         .prints("perf.data perf.data.old\n");
         assert_eq!(lab.read("out/perf.data.old"), "earlier\n");
     }
+    lab.run(&format!(
+        "perfmap-gen perf {selector} record -o out/ -- true"
+    ))
+    .exits(2)
+    .says("neither a plain file nor a recording");
+    lab.sh(&format!(
+        "perfmap-gen perf {selector} record $SAMPLING -o /dev/stdout -- sleep 0.2 > perf.data"
+    ));
+    assert_no_outsider(&lab);
     lab.sh(&format!(
         "rm -r out; mkdir out
         perfmap-gen perf {selector} record $SAMPLING --switch-output=1s -o out/perf.data -- sleep 1.5

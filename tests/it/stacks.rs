@@ -212,6 +212,9 @@ pub struct Synthesized {
     pub main: u64,
 }
 
+/// The return address in the outermost frame of a synthesized call chain.
+pub const STACK_START: u64 = 0;
+
 pub fn synthesize(lab: &Lab, attr: &[u64]) -> Synthesized {
     lab.sh(&format!(
         "cc -O1 -fno-omit-frame-pointer -fcf-protection=none -no-pie -Wl,--build-id=0x{} $F/callers.c -o app",
@@ -255,8 +258,8 @@ fn lbr_call_stacks() {
             main,
         } = synthesize(&lab, &attr);
         let mut sample = vec![hot + 8, MAIN_THREAD];
-        // The chain of frame pointers has three entries, and skips `middle`.
-        sample.extend([3, context::USER, hot + 8, main + 5]);
+        // The chain of frame pointers has four entries, and skips `middle`.
+        sample.extend([4, context::USER, hot + 8, main + 5, STACK_START]);
         // There are two branches, and each call is its function's first byte.
         sample.push(2);
         sample.extend(index);
@@ -313,11 +316,12 @@ fn deferred_call_chains_by_the_kernel_s_abi() {
     } = synthesize(&lab, &[64 << 32, 0, 1, fields, 0, flags, 0, 0]);
     let chain = [
         COOKIE,
-        4,
+        5,
         context::USER,
         hot + 8,
         middle + 5,
         main + 5,
+        STACK_START,
         thread(7),
     ];
     let chain = record(kind::CALLCHAIN_DEFERRED, misc::USER, words(&chain));

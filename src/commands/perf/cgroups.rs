@@ -5,12 +5,12 @@
 //! take `-e a,b -e a,b -G x,x,y,y`. To write that list we need the number of events, which perf counts after it has
 //! expanded wildcards, groups and the events of hybrid CPUs.
 
-use super::arguments::Arguments;
 use super::invocation::{Invocation, Tool};
-use super::options::{EVENT, PER_THREAD, PFM_EVENTS};
 use crate::base::error::{Context, Error, Result};
 use crate::capture::env::Env;
 use crate::inject::launch;
+use crate::perfdata::command_line::arguments::Arguments;
+use crate::perfdata::command_line::options::{EVENT, PER_THREAD, PFM_EVENTS};
 use std::ffi::{OsStr, OsString};
 use std::iter::repeat_n;
 use std::os::unix::ffi::OsStrExt;

@@ -1,11 +1,11 @@
 //! The commands of perf that observe running processes, and so can be given our selectors.
 
-use super::arguments::Arguments;
-use super::options::{
-    C2C_RECORD, Grammar, INPUT, MEM_RECORD, RECORD, STAT, SUITE, SYNTH, TOP, TRACE,
-};
 use crate::capture::env::Env;
 use crate::inject::launch;
+use crate::perfdata::command_line::arguments::Arguments;
+use crate::perfdata::command_line::options::{
+    C2C_RECORD, Grammar, INPUT, MEM_RECORD, RECORD, STAT, SUITE, SYNTH, TOP, TRACE,
+};
 use std::ffi::{OsStr, OsString};
 use std::process::Command;
 
@@ -143,8 +143,8 @@ fn end_of_subcommand(arguments: &Arguments, subcommand: &str) -> Option<usize> {
 
 #[cfg(test)]
 mod tests {
-    use super::super::options::{PID, UID};
     use super::*;
+    use crate::perfdata::command_line::options::{PID, UID};
 
     fn parse(line: &str) -> Option<Invocation> {
         let words: Vec<OsString> = line.split(' ').map(Into::into).collect();

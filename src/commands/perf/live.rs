@@ -1,13 +1,13 @@
 //! `perfmap-gen perf stat` and `trace`, which print what they see and leave no samples to name.
 
 use super::invocation::{Invocation, Tool};
-use super::options::{CALL_GRAPH, MAX_STACK, MIN_STACK, PAGE_FAULTS};
 use super::selection::{STARTING_AGAIN, apply_selector, drop_ended_pids, named_processes};
 use crate::base::error::Result;
 use crate::base::log;
 use crate::capture::env::Env;
 use crate::commands::Outcome;
 use crate::inject::launch;
+use crate::perfdata::command_line::options::{CALL_GRAPH, MAX_STACK, MIN_STACK, PAGE_FAULTS};
 use crate::proc::select::Selector;
 use std::process::ExitStatus;
 use std::time::{Duration, Instant};

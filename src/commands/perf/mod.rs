@@ -10,15 +10,13 @@
 //! | `report`, `annotate`, `script`, `trace -i` | [`read`] | Give perf a rewritten copy of the recording |
 //! | any other | | Nothing |
 //!
-//! An [`Invocation`] is a command that observes running processes, and [`Arguments`] finds and changes its options.
+//! An [`Invocation`] is a command that observes running processes, and its `Arguments` find and change its options.
 //! [`selection`] uses them to turn our selectors, such as `--container`, into perf's own options.
 
-mod arguments;
 mod canned;
 mod cgroups;
 mod invocation;
 mod live;
-mod options;
 mod read;
 mod record;
 mod selection;
@@ -29,10 +27,10 @@ use crate::base::error::{Error, Result};
 use crate::base::log;
 use crate::capture::env::{Env, Settings};
 use crate::inject::launch;
+use crate::perfdata::command_line::arguments::{Arguments, GlobalOptions};
+use crate::perfdata::command_line::options::{READ, SCRIPT, TRACE};
 use crate::proc::select::Selector;
-use arguments::{Arguments, GlobalOptions};
 use invocation::{Invocation, Tool};
-use options::{READ, SCRIPT, TRACE};
 use std::ffi::{OsStr, OsString};
 
 /// The commands and options with which perf shows no function's name.

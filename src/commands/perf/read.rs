@@ -1,13 +1,13 @@
 //! `perfmap-gen perf report`, `annotate` and `script`: perf reads a rewritten copy, and the recording stays as it is.
 
-use super::arguments::Arguments;
 use super::canned;
-use super::options::{INPUT, SCRIPT_FILE, SYMFS};
 use crate::base::error::Result;
 use crate::capture::env::{Env, Settings};
 use crate::commands::planned::PlannedRecording;
 use crate::commands::{Outcome, temporary_directory};
 use crate::inject::{Route, launch};
+use crate::perfdata::command_line::arguments::Arguments;
+use crate::perfdata::command_line::options::{INPUT, SCRIPT_FILE, SYMFS};
 use crate::perfdata::recording::Recording;
 use crate::sys::scratch::Scratch;
 use std::ffi::{OsStr, OsString};
@@ -90,8 +90,8 @@ pub(super) fn script_reads_a_recording(arguments: &Arguments) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use super::super::options::SCRIPT;
     use super::*;
+    use crate::perfdata::command_line::options::SCRIPT;
 
     #[test]
     fn some_forms_of_perf_script_make_their_own_recording() {

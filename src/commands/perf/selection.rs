@@ -1,14 +1,16 @@
 //! Which processes perf will sample, whether our selectors or perf's own options choose them.
 
-use super::arguments::Arguments;
 use super::cgroups;
 use super::invocation::Invocation;
-use super::options::{BPF_PROGRAM, BPF_SUMMARY, CGROUP, FOR_EACH_CGROUP, PID, TID, UID};
 use crate::base::error::{Error, Result};
 use crate::base::id::Pid;
 use crate::capture::env::Env;
 use crate::capture::scan::warn_of_platform;
 use crate::commands::targets::{self, OpenCgroup};
+use crate::perfdata::command_line::arguments::Arguments;
+use crate::perfdata::command_line::options::{
+    BPF_PROGRAM, BPF_SUMMARY, CGROUP, FOR_EACH_CGROUP, PID, TID, UID,
+};
 use crate::proc::Process;
 use crate::proc::cgroup::Cgroup;
 use crate::proc::gvisor::Sandbox;

@@ -57,7 +57,7 @@ pub(super) fn run(env: &Env, options: &RecordOptions) -> Result<Outcome> {
     processes.iter().for_each(warn_of_platform);
     let pids = processes.iter().map(|process| process.id.pid).collect();
     let selection = match target {
-        Target::Cgroups(_) => Some(Selection::among_all(pids, &options.output)),
+        Target::Cgroups(_) => Some(Selection::among_all(pids, &options.output)?),
         Target::Threads(_) => Some(Selection::by_pid(pids, &options.output)),
         Target::Everyone | Target::Workload => None,
     };

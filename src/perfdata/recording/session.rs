@@ -75,6 +75,7 @@ impl Session {
     /// Puts what has been taken in on the timeline.
     pub fn settle(&mut self) {
         self.sample_counts.settle();
+        self.timeline.misses_mappings = self.facts.misses_mappings();
         let has_timestamps = self.facts.events.have_timestamps();
         self.timeline
             .extend(mem::take(&mut self.pending), has_timestamps);

@@ -98,6 +98,8 @@ pub(crate) struct Timeline {
     pub spaces: Vec<AddressSpace>,
     pub lost_records: u64,
     pub lost_samples: u64,
+    /// Whether perf was told to record in a way that may miss a mapping at any time.
+    pub misses_mappings: bool,
     /// When the kernel last reported that it had dropped records. It does not say since when.
     last_loss: Option<u64>,
     /// What stands for the record of a JIT's function.
@@ -123,6 +125,7 @@ impl Default for Timeline {
             spaces: vec![kernel],
             lost_records: 0,
             lost_samples: 0,
+            misses_mappings: false,
             last_loss: None,
             jit,
             by_pid: FxHashMap::default(),
@@ -201,6 +204,9 @@ impl Timeline {
     /// count. But that count also has a few samples where no buffer was ever full.
     pub fn may_have_lost_records_after(&self, time: u64) -> bool {
         const A_FEW: u64 = 16;
+        if self.misses_mappings {
+            return true;
+        }
         let unreported = self.lost_samples.saturating_sub(self.lost_records);
         match self.last_loss {
             Some(loss) => loss >= time || unreported > 0,

@@ -12,9 +12,7 @@ mod processes;
 mod sched;
 mod unfinished;
 
-use super::arguments::Arguments;
 use super::invocation::Invocation;
-use super::options::{OUTPUT, QUIET};
 use super::selection::{STARTING_AGAIN, drop_ended_pids};
 use crate::base::error::{Context, Error, ErrorKind, Result};
 use crate::base::log;
@@ -24,6 +22,8 @@ use crate::capture::evidence::Resolvers;
 use crate::capture::watch::{self, Tracker, Upkeep, WHILE_RECORDING};
 use crate::commands::{Outcome, catch_signals};
 use crate::inject::{self, Route, Selection, launch};
+use crate::perfdata::command_line::arguments::Arguments;
+use crate::perfdata::command_line::options::{OUTPUT, QUIET};
 use crate::proc::select::Selector;
 use crate::resolve::Resolver;
 use crate::sys::clock;
@@ -70,6 +70,11 @@ pub(super) fn run(env: &Env, selector: Selector, mut perf: Invocation) -> Result
     let started = runner.started;
     let unfinished = Unfinished::new(&output, started, selection.as_ref(), recorded.sched.take());
     std::thread::scope(|scope| {
+        // The kernel takes a while to list its symbols, so that is done while perf runs. A failure is reported later.
+        let mut saving_kallsyms = None;
+        if output != Path::new("-") {
+            saving_kallsyms = Some(scope.spawn(|| env.save_kallsyms()));
+        }
         // Once perf has ended, a further Ctrl-C ends us too.
         let mut interruptible = None;
         let exit = watch::with_tracker(
@@ -103,6 +108,11 @@ pub(super) fn run(env: &Env, selector: Selector, mut perf: Invocation) -> Result
             if error.kind != ErrorKind::BrokenPipe {
                 log::error(&error);
             }
+        }
+        if let Some(Ok(Err(error))) = saving_kallsyms.map(|thread| thread.join())
+            && !unfinished.files().is_empty()
+        {
+            log::warn_error(&error);
         }
         inject_files(
             env,
@@ -213,11 +223,6 @@ fn inject_files(
     is_quiet: bool,
 ) {
     let files = unfinished.files();
-    if !files.is_empty()
-        && let Err(error) = env.save_kallsyms()
-    {
-        log::warn_error(&error);
-    }
     let mut resolvers = Resolvers::new(env);
     for path in &files {
         let check = |resolver: &Resolver<'_>| {

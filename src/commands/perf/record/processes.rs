@@ -7,9 +7,9 @@ use crate::base::log;
 use crate::capture::env::Env;
 use crate::capture::scan::warn_of_platform;
 use crate::commands::perf::invocation::{Invocation, Tool};
-use crate::commands::perf::options::{ALL_CPUS, CGROUP, CPU, HELP, PID, TID, UID};
 use crate::commands::perf::selection::{apply_selector, named_processes, selected_processes};
 use crate::inject::Selection;
+use crate::perfdata::command_line::options::{ALL_CPUS, CGROUP, CPU, HELP, PID, TID, UID};
 use crate::perfdata::recording::timeline::{LATEST, Timeline};
 use crate::proc::Process;
 use crate::proc::cgroup::Cgroup;
@@ -67,7 +67,7 @@ impl RecordedProcesses {
 
         let mut selection = None;
         if arguments.has(CGROUP) {
-            selection = Some(Selection::among_all(pids_of(&running), output));
+            selection = Some(Selection::among_all(pids_of(&running), output)?);
         } else if is_limited {
             selection = Some(Selection::by_pid(pids_of(&running), output));
         }
@@ -96,7 +96,7 @@ impl RecordedProcesses {
             selector = Selector::default();
         }
         Ok(Self {
-            selection: Some(Selection::among_all(pids_of(&running), output)),
+            selection: Some(Selection::among_all(pids_of(&running), output)?),
             running,
             selector,
             has_targets: true,

@@ -14,13 +14,13 @@
 
 use crate::base::error::{Context, Error, Result};
 use crate::base::id::Pid;
-use crate::commands::perf::arguments::Arguments;
-use crate::commands::perf::options::OUTPUT;
 use crate::commands::targets;
 use crate::inject::write::inherit;
 use crate::perfdata::attr::Event;
 use crate::perfdata::attr::field::{CALLCHAIN, IDENTIFIER, IP, RAW, READ};
 use crate::perfdata::cleaning::NO_PID;
+use crate::perfdata::command_line::arguments::Arguments;
+use crate::perfdata::command_line::options::OUTPUT;
 use crate::perfdata::features::TRACING_DATA;
 use crate::perfdata::recording::timeline::{LATEST, Origin};
 use crate::perfdata::recording::{MAIN_PART, Recording, Session, Subjects, Topic, Usage};

@@ -12,7 +12,6 @@ mod guard;
 mod shadows;
 
 use super::invocation::Invocation;
-use super::options::{HELP, PID, TID};
 use super::selection::{all_processes, apply_selector, named_processes};
 use crate::base::error::{Result, cause};
 use crate::base::log;
@@ -22,6 +21,7 @@ use crate::capture::scan::{ProcessScan, Scanner};
 use crate::commands::Outcome;
 use crate::inject::launch;
 use crate::inject::unaided::{self, PerfVisibility};
+use crate::perfdata::command_line::options::{HELP, PID, TID};
 use crate::proc::Process;
 use crate::proc::select::Selector;
 use crate::sys::namespace::PrivateMounts;

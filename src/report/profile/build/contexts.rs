@@ -81,7 +81,12 @@ impl<'a> ContextTable<'a> {
     ) -> ContextLifetime {
         let (comm, during) = self.comm(sample, space, time);
         let mut context = SampleContext {
-            event: sample.event as usize,
+            event: self
+                .resolver
+                .session
+                .facts
+                .events
+                .first_namesake(sample.event as usize),
             pid: sample.pid,
             tid: self.tells_threads_apart.then_some(sample.tid),
             comm,

@@ -253,8 +253,15 @@ impl<'a> ProfileBuilder<'a> {
     }
 
     fn event_totals(&self) -> Vec<EventTotal> {
+        let events = &self.session.facts.events;
+        let mut weights = vec![Weight::default(); events.list.len()];
+        for (index, &weight) in self.weights.iter().enumerate() {
+            if weight.samples > 0 {
+                weights[events.first_namesake(index)] += weight;
+            }
+        }
         let mut totals = Vec::new();
-        for (event, &weight) in self.session.facts.events.list.iter().zip(&self.weights) {
+        for (event, weight) in events.list.iter().zip(weights) {
             totals.push(EventTotal {
                 name: event.name.clone(),
                 is_time: event.is_time,

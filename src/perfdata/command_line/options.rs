@@ -2,7 +2,7 @@
 
 /// One of perf's options, by its names without their dashes.
 #[derive(Clone, Copy)]
-pub(super) struct PerfOption {
+pub(crate) struct PerfOption {
     short: Option<&'static str>,
     pub long: &'static str,
 }
@@ -24,35 +24,39 @@ impl PerfOption {
     }
 }
 
-pub(super) const ALL_CPUS: PerfOption = PerfOption::new("a", "all-cpus");
-pub(super) const BPF_PROGRAM: PerfOption = PerfOption::long_only("bpf-prog");
-pub(super) const BPF_SUMMARY: PerfOption = PerfOption::long_only("bpf-summary");
-pub(super) const CALL_GRAPH: PerfOption = PerfOption::long_only("call-graph");
-pub(super) const CGROUP: PerfOption = PerfOption::new("G", "cgroup");
-pub(super) const CPU: PerfOption = PerfOption::new("C", "cpu");
-pub(super) const EVENT: PerfOption = PerfOption::new("e", "event");
-pub(super) const EXCLUDE_PERF: PerfOption = PerfOption::long_only("exclude-perf");
-pub(super) const FILTER: PerfOption = PerfOption::long_only("filter");
-pub(super) const FOR_EACH_CGROUP: PerfOption = PerfOption::long_only("for-each-cgroup");
-pub(super) const HELP: PerfOption = PerfOption::new("h", "help");
-pub(super) const INPUT: PerfOption = PerfOption::new("i", "input");
-pub(super) const MAX_STACK: PerfOption = PerfOption::long_only("max-stack");
-pub(super) const MIN_STACK: PerfOption = PerfOption::long_only("min-stack");
-pub(super) const OUTPUT: PerfOption = PerfOption::new("o", "output");
-pub(super) const PAGE_FAULTS: PerfOption = PerfOption::long_only("pf");
-pub(super) const PER_THREAD: PerfOption = PerfOption::long_only("per-thread");
-pub(super) const PFM_EVENTS: PerfOption = PerfOption::long_only("pfm-events");
-pub(super) const PID: PerfOption = PerfOption::new("p", "pid");
-pub(super) const QUIET: PerfOption = PerfOption::new("q", "quiet");
-pub(super) const SCRIPT_FILE: PerfOption = PerfOption::new("s", "script");
-pub(super) const SYMFS: PerfOption = PerfOption::long_only("symfs");
-pub(super) const SYNTH: PerfOption = PerfOption::long_only("synth");
-pub(super) const TID: PerfOption = PerfOption::new("t", "tid");
-pub(super) const UID: PerfOption = PerfOption::new("u", "uid");
+pub(crate) const ALL_CPUS: PerfOption = PerfOption::new("a", "all-cpus");
+pub(crate) const BPF_PROGRAM: PerfOption = PerfOption::long_only("bpf-prog");
+pub(crate) const BPF_SUMMARY: PerfOption = PerfOption::long_only("bpf-summary");
+pub(crate) const CALL_GRAPH: PerfOption = PerfOption::long_only("call-graph");
+pub(crate) const CGROUP: PerfOption = PerfOption::new("G", "cgroup");
+pub(crate) const CONTROL: PerfOption = PerfOption::long_only("control");
+pub(crate) const CPU: PerfOption = PerfOption::new("C", "cpu");
+pub(crate) const EVENT: PerfOption = PerfOption::new("e", "event");
+pub(crate) const EXCLUDE_PERF: PerfOption = PerfOption::long_only("exclude-perf");
+pub(crate) const FILTER: PerfOption = PerfOption::long_only("filter");
+pub(crate) const FOR_EACH_CGROUP: PerfOption = PerfOption::long_only("for-each-cgroup");
+pub(crate) const HELP: PerfOption = PerfOption::new("h", "help");
+pub(crate) const INPUT: PerfOption = PerfOption::new("i", "input");
+pub(crate) const MAX_STACK: PerfOption = PerfOption::long_only("max-stack");
+pub(crate) const MIN_STACK: PerfOption = PerfOption::long_only("min-stack");
+pub(crate) const NO_INHERIT: PerfOption = PerfOption::new("i", "no-inherit");
+pub(crate) const OUTPUT: PerfOption = PerfOption::new("o", "output");
+pub(crate) const OVERWRITE: PerfOption = PerfOption::long_only("overwrite");
+pub(crate) const PAGE_FAULTS: PerfOption = PerfOption::long_only("pf");
+pub(crate) const PER_THREAD: PerfOption = PerfOption::long_only("per-thread");
+pub(crate) const PFM_EVENTS: PerfOption = PerfOption::long_only("pfm-events");
+pub(crate) const PID: PerfOption = PerfOption::new("p", "pid");
+pub(crate) const QUIET: PerfOption = PerfOption::new("q", "quiet");
+pub(crate) const SCRIPT_FILE: PerfOption = PerfOption::new("s", "script");
+pub(crate) const SYMFS: PerfOption = PerfOption::long_only("symfs");
+pub(crate) const SYNTH: PerfOption = PerfOption::long_only("synth");
+pub(crate) const TAIL_SYNTHESIZE: PerfOption = PerfOption::long_only("tail-synthesize");
+pub(crate) const TID: PerfOption = PerfOption::new("t", "tid");
+pub(crate) const UID: PerfOption = PerfOption::new("u", "uid");
 
 /// The options of one perf command that take a value. Without knowing them, a value could be taken for an option,
 /// or for the start of the workload.
-pub(super) struct Grammar {
+pub(crate) struct Grammar {
     /// The letters whose value is attached or is the next word.
     short: &'static str,
     /// The letters whose value is optional, and so must be attached.
@@ -105,17 +109,17 @@ const RECORD_LONG: &str = "event filter pid tid realtime cpu count output freq m
     cgroup delay uid branch-filter clockid proc-map-timeout vmlinux switch-output-event switch-max-files affinity \
     max-size num-thread-synthesize control synth clang-path clang-opt setup-filter off-cpu-thresh pfm-events";
 
-pub(super) const RECORD: Grammar = Grammar {
+pub(crate) const RECORD: Grammar = Grammar {
     short: "eptrCcoFmGDujk",
     short_attached: "zIS",
     long: &[RECORD_LONG],
-    flags: "switch-output off-cpu",
+    flags: "switch-output off-cpu no-inherit overwrite per-thread tail-synthesize",
     own_letters: &[],
     takes_workload: true,
 };
 
 /// `mem record` takes its own options out, and passes the others on to `record`.
-pub(super) const MEM_RECORD: Grammar = Grammar {
+pub(crate) const MEM_RECORD: Grammar = Grammar {
     short: "etrCcoFmGDujk",
     long: &[RECORD_LONG, "type ldlat"],
     own_letters: &[(b'p', "phys-data"), (b't', "type")],
@@ -123,7 +127,7 @@ pub(super) const MEM_RECORD: Grammar = Grammar {
 };
 
 /// So does `c2c record`.
-pub(super) const C2C_RECORD: Grammar = Grammar {
+pub(crate) const C2C_RECORD: Grammar = Grammar {
     short: "eptrCcoFmGDjl",
     long: &[RECORD_LONG, "ldlat"],
     own_letters: &[(b'u', "all-user")],
@@ -131,7 +135,7 @@ pub(super) const C2C_RECORD: Grammar = Grammar {
 };
 
 /// The options of `sched`, `lock`, `mem` and `c2c` that come before a subcommand, which is read as a workload.
-pub(super) const SUITE: Grammar = Grammar {
+pub(crate) const SUITE: Grammar = Grammar {
     short: "itCx",
     short_attached: "",
     long: &["input output vmlinux kallsyms type cpu field-separator"],
@@ -140,7 +144,7 @@ pub(super) const SUITE: Grammar = Grammar {
     takes_workload: true,
 };
 
-pub(super) const TOP: Grammar = Grammar {
+pub(crate) const TOP: Grammar = Grammar {
     short: "ecptCkmrdfFEsujGMw",
     short_attached: "",
     long: &[
@@ -154,7 +158,7 @@ pub(super) const TOP: Grammar = Grammar {
     takes_workload: false,
 };
 
-pub(super) const STAT: Grammar = Grammar {
+pub(crate) const STAT: Grammar = Grammar {
     short: "eptbCDGIMorx",
     short_attached: "",
     long: &[
@@ -167,7 +171,7 @@ pub(super) const STAT: Grammar = Grammar {
     takes_workload: true,
 };
 
-pub(super) const TRACE: Grammar = Grammar {
+pub(crate) const TRACE: Grammar = Grammar {
     short: "eptuCDFGimo",
     short_attached: "",
     long: &[
@@ -179,7 +183,7 @@ pub(super) const TRACE: Grammar = Grammar {
     takes_workload: true,
 };
 
-pub(super) const SCRIPT: Grammar = Grammar {
+pub(crate) const SCRIPT: Grammar = Grammar {
     short: "sgikFSCc",
     short_attached: "",
     long: &[
@@ -194,7 +198,7 @@ pub(super) const SCRIPT: Grammar = Grammar {
 
 /// `report` and `annotate`. A letter that takes a value in only one of them is not given the next word, since
 /// mistaking a value for an option is the rarer accident.
-pub(super) const READ: Grammar = Grammar {
+pub(crate) const READ: Grammar = Grammar {
     short: "isFkCS",
     short_attached: "gdcptwM",
     long: &["input symfs"],

@@ -16,7 +16,7 @@ use std::path::PathBuf;
 
 /// The options that come before perf's command.
 #[derive(Default)]
-pub(super) struct GlobalOptions {
+pub(crate) struct GlobalOptions {
     pub words: Vec<OsString>,
     /// The value of `--buildid-dir`, which is not among the words.
     pub buildid_dir: Option<PathBuf>,
@@ -81,7 +81,7 @@ impl GivenOption {
 }
 
 /// The words that follow perf's command.
-pub(super) struct Arguments {
+pub(crate) struct Arguments {
     words: Vec<OsString>,
     options: Vec<GivenOption>,
     grammar: &'static Grammar,
