@@ -66,7 +66,9 @@ impl EventRings {
     pub fn add(&mut self, attr: Attr, scope: EventScope<'_>) -> io::Result<Vec<u64>> {
         let mut events = Vec::new();
         for (&cpu, ring) in self.cpus.iter().zip(&self.rings) {
-            let event = attr.open(scope, Some(cpu))?;
+            // Before Linux 6.0 an event cannot count its losses.
+            let counting = attr.counting_losses().open(scope, Some(cpu));
+            let event = counting.or_else(|_| attr.open(scope, Some(cpu)))?;
             ring.adopt(&event)?;
             events.push(event);
         }
@@ -106,6 +108,12 @@ impl EventRings {
 
     pub fn wait(&self, others: &[BorrowedFd<'_>], limit: Duration) {
         perf_event::wait(&self.rings, others, limit);
+    }
+
+    /// How many records the kernel has dropped so far. It reports a loss in a ring only with the next record there,
+    /// which may never come.
+    pub fn lost(&self) -> u64 {
+        self.open.iter().filter_map(perf_event::lost).sum()
     }
 
     /// Appends every record that has come, CPU by CPU.

@@ -242,9 +242,8 @@ impl Pack {
         };
         let pack = file.and_then(|file| Self::read(&file));
         match pack.context(|| format!("cannot read {}", path.display())) {
-            Err(error) if error.help.is_none() => {
-                Err(error.help("copy the pack again, or make it again with `perfmap-gen pack`"))
-            }
+            Err(error) if error.help.is_none() => Err(error
+                .help("if it is a pack, copy it again, or make it again with `perfmap-gen pack`")),
             result => result,
         }
     }

@@ -287,9 +287,10 @@ fn a_tracepoint_whose_callers_lack_their_binary_is_not_complete() {
         "waits.c",
         "#include <unistd.h>\nvoid waits(void) { usleep(1000); }\nint main(void) { for (int i = 0; i < 100; i++) waits(); }",
     );
+    // The filter takes only the sleeps. A task that is preempted in the middle of its exec has no mapped caller.
     lab.sh("cc -O0 -static waits.c -o app
         unshare --mount sh -c 'mount -t tracefs none /sys/kernel/tracing
-        $PERF record -q -N --no-bpf-event --buildid-mmap -e sched:sched_switch -g -o perf.data -- ./app'
+        $PERF record -q -N --no-bpf-event --buildid-mmap -e sched:sched_switch --filter prev_state==1 -g -o perf.data -- ./app'
         mkdir kept; mv app kept");
     let missing = "/app: the binary was not found";
     lab.run("perfmap-gen inject --strict -o fixed.data")

@@ -83,7 +83,7 @@ fn the_store_stays_within_its_limit_at_every_moment() {
     );
     let mut watch = start_watch(
         &lab,
-        &format!("--store store --max-size 16M --pid {}", jobs.pid),
+        &format!("--store store --max-size 32M --pid {}", jobs.pid),
     );
     let meter = lab
         .spawn("while :; do du -sb store/objects 2> /dev/null | cut -f1 || true; sleep 0.02; done");
@@ -95,8 +95,9 @@ fn the_store_stays_within_its_limit_at_every_moment() {
         .filter_map(|size| size.parse::<u64>().ok())
         .max()
         .unwrap();
+    // The shell, its libraries and their debug files take about 8 MB, and the jobs 48 MB.
     assert!(
-        (8 << 20..=16 << 20).contains(&peak),
+        (12 << 20..=32 << 20).contains(&peak),
         "the peak was {peak} bytes"
     );
 }

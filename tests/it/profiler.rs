@@ -60,9 +60,10 @@ fn ctrl_c_finishes_the_file_a_kill_leaves_a_readable_one_and_losses_are_counted(
     lab.our_names("").assert_split();
     let mut record = start("-m 1");
     lab.sh(&format!(
-        "kill -STOP {0}; sleep 0.3; kill -CONT {0}; sleep 0.2",
-        record.pid
+        "kill -STOP {0}; sleep 0.3; kill -STOP {1}; kill -CONT {0}; sleep 0.2",
+        record.pid, app.pid
     ));
+    // The program has stopped, so no later record brings the kernel's report of this loss.
     assert_eq!(record.stop("INT"), 0);
     assert!(record.log().contains("the kernel dropped"));
     let report = lab.sh("perfmap-gen report --json").json();

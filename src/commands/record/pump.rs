@@ -94,6 +94,13 @@ fn copy_records(
         let is_last_round = stop.load(SeqCst);
         events.drain(&mut records);
         counts.add(&records);
+        if is_last_round {
+            let lost = events.lost();
+            if lost > counts.lost {
+                counts.lost = lost;
+                writer.describe_losses(lost, &mut records);
+            }
+        }
         if !records.is_empty() {
             writer.append(&mut records)?;
         }

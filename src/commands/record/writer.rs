@@ -88,6 +88,16 @@ impl RecordingWriter {
         }
     }
 
+    /// Synthesizes the record with which perf gives the total of all that was lost.
+    pub fn describe_losses(&self, total: u64, out: &mut Vec<u8>) {
+        put_record(
+            out,
+            kind::LOST_SAMPLES,
+            0,
+            &[&words(&[total]), &self.trailer],
+        );
+    }
+
     /// Synthesizes the records for the kernel, its modules and its BPF programs.
     pub fn describe_kernel(&self, env: &Env, boot: &Boot, out: &mut Vec<u8>) {
         let kallsyms = read_kallsyms(env, boot).unwrap_or_default();

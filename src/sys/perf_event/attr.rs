@@ -4,7 +4,7 @@ use crate::base::id::Pid;
 use crate::sys::raw::check_status;
 use perf_event_open_sys::bindings::{
     PERF_ATTR_SIZE_VER6, PERF_COUNT_SW_DUMMY, PERF_FLAG_FD_CLOEXEC, PERF_FLAG_PID_CGROUP,
-    PERF_TYPE_SOFTWARE, perf_event_attr,
+    PERF_FORMAT_LOST, PERF_TYPE_SOFTWARE, perf_event_attr,
 };
 use perf_event_open_sys::{ioctls, perf_event_open};
 use std::io;
@@ -80,6 +80,12 @@ impl Attr {
         self.0.set_enable_on_exec(1);
     }
 
+    /// The same event, with a count of the records that were dropped, for [`lost`].
+    pub fn counting_losses(mut self) -> Self {
+        self.0.read_format = PERF_FORMAT_LOST.into();
+        self
+    }
+
     /// Makes the ring wake its reader once it holds `bytes`.
     pub fn wake_at(&mut self, bytes: u32) {
         self.0.set_watermark(1);
@@ -121,6 +127,15 @@ pub(crate) fn id(event: &OwnedFd) -> io::Result<u64> {
     // SAFETY: the request writes one u64.
     check_status(unsafe { ioctls::ID(event.as_raw_fd(), &mut id) })?;
     Ok(id)
+}
+
+/// How many of an event's records the kernel has dropped, if the event counts them.
+pub(crate) fn lost(event: &OwnedFd) -> Option<u64> {
+    // The event's own count comes first.
+    let mut counts = [0; 16];
+    let size = rustix::io::read(event, &mut counts).ok()?;
+    let lost = counts[..size].get(8..)?;
+    Some(u64::from_ne_bytes(lost.try_into().ok()?))
 }
 
 pub(crate) fn enable(event: &OwnedFd) -> io::Result<()> {

@@ -7,7 +7,7 @@ mod attr;
 mod host;
 mod ring;
 
-pub(crate) use attr::{Attr, EventScope, enable, id};
+pub(crate) use attr::{Attr, EventScope, enable, id, lost};
 pub(crate) use host::{capability, online_cpus, setting};
 pub(crate) use perf_event_open_sys::bindings as sys;
 pub(crate) use ring::{Ring, wait};
