@@ -13,6 +13,7 @@ use crate::symbols::demangle::Demangle;
 use crate::symbols::mapped_binary::MappedBinary;
 use crate::symbols::{Binary, SymbolTable};
 use crate::sys::blob::Blob;
+use crate::sys::clock;
 use std::io;
 use std::path::Path;
 use std::path::PathBuf;
@@ -53,11 +54,14 @@ pub(crate) struct Env {
     /// Its failure matters only to commands that need it.
     store: Result<Arc<Store>>,
     pub store_was_given: bool,
+    /// When this command began, by the wall clock.
+    pub started: i64,
     pub typed: Typed,
 }
 
 impl Env {
     pub fn new(settings: &Settings) -> Result<Self> {
+        let started = clock::wall();
         let proc = Proc::open(settings.proc.as_deref())?;
         let cache = PerfCache::new(settings.buildid_dir.as_deref());
         let locator = Locator::new(
@@ -74,6 +78,7 @@ impl Env {
             demangle: settings.demangle,
             store,
             store_was_given: settings.store.is_some(),
+            started,
             typed: settings.typed.clone(),
         })
     }
@@ -89,6 +94,7 @@ impl Env {
             demangle: self.demangle,
             store: self.store.clone(),
             store_was_given: self.store_was_given,
+            started: self.started,
             typed: self.typed.clone(),
         }
     }

@@ -110,9 +110,13 @@ impl EventRings {
         perf_event::wait(&self.rings, others, limit);
     }
 
-    /// How many records the kernel has dropped so far. It reports a loss in a ring only with the next record there,
-    /// which may never come.
+    /// How many records the kernel has dropped for lack of room. It reports a loss in a ring only with the next record
+    /// there, which may never come.
     pub fn lost(&self) -> u64 {
+        // The events also count a few samples as lost where there was always room.
+        if !self.rings.iter().any(|ring| ring.was_half_full) {
+            return 0;
+        }
         self.open.iter().filter_map(perf_event::lost).sum()
     }
 

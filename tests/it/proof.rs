@@ -260,6 +260,23 @@ fn a_library_that_was_swapped_while_perf_did_not_listen_does_not_lend_its_names(
 }
 
 #[test]
+fn a_stream_that_is_read_late_gets_no_names_from_a_library_that_was_overwritten_since() {
+    let lab = lab!("perf");
+    lab.sh(&format!(
+        "FLAGS=-Wl,--build-id=none; {LIBRARIES}; cp a.so plugin.so"
+    ));
+    let host = lab.start("./launch library ./plugin.so");
+    lab.sh(&format!(
+        "$PERF record $SAMPLING -o - -p {} -- sleep 0.3 > stream.data",
+        host.pid
+    ));
+    drop(host);
+    lab.sh("sleep 0.1; cp b.so plugin.so; sleep 0.1; cat stream.data | perfmap-gen inject -i - -o - > perf.data");
+    lab.names("stream.data").assert_share("other_major", 60.0);
+    lab.names("perf.data").assert_absent("other_major");
+}
+
+#[test]
 fn a_copy_of_a_library_that_the_program_needs_can_be_replaced_like_any_other() {
     let lab = lab!("perf");
     lab.sh(LIBRARIES);

@@ -35,6 +35,9 @@ use std::time::{Duration, Instant};
 const JIT_SHARE: u32 = 10;
 const GATHERING_TIME: Range<Duration> = Duration::ZERO..Duration::from_secs(1);
 
+/// How long perf's description of the running processes waits for the first record that has a time.
+const WAIT_FOR_FIRST_TIME: Duration = Duration::from_millis(10);
+
 /// What became of a stream that has gone through whole.
 pub(crate) enum Passed {
     Fixed(Box<Totals>),
@@ -76,6 +79,7 @@ pub(crate) fn run(
         horizon: Horizon::default(),
         gather_until: None,
         wall_offset: None,
+        started: env.started,
     };
 
     let mut batch = Batch::default();
@@ -114,6 +118,8 @@ struct Stream<'a, W: Write> {
     /// While JITs are being read, the next batch takes all the rounds that come by this time.
     gather_until: Option<Instant>,
     wall_offset: Option<i64>,
+    /// When we were started, by the wall clock. The perf of a live stream has described its processes since then.
+    started: i64,
 }
 
 impl<W: Write> Stream<'_, W> {
@@ -122,17 +128,32 @@ impl<W: Write> Stream<'_, W> {
             self.input
                 .read_batch(batch, &mut self.resolver, &mut self.output.is_unpacking)?;
             let has_room = !self.input.has_ended && batch.size() < FULL_BATCH;
-            match self.gather_until {
+            let mut gather_until = self.gather_until;
+            if self.has_no_time_yet() {
+                gather_until = Some(Instant::now() + WAIT_FOR_FIRST_TIME);
+            }
+            match gather_until {
                 Some(deadline) if has_room && self.input.has_more_by(deadline) => {}
                 _ => return Ok(()),
             }
         }
     }
 
+    /// Whether all that has come is perf's description of what ran at its start. Nothing in that says when it was made.
+    fn has_no_time_yet(&self) -> bool {
+        let session = &self.resolver.session;
+        session.window.is_none() && session.samples == 0
+    }
+
     /// Finds the code of a batch's new mappings, while their processes are likely to be there.
     fn resolve(&mut self, first_new_mapping: usize, lost_before: u64) {
+        // A file that was written after this time is not taken for the mapped one.
+        self.resolver.session.written = if self.has_no_time_yet() {
+            self.started
+        } else {
+            clock::wall()
+        };
         let resolver = &mut self.resolver;
-        resolver.session.written = clock::wall();
         resolver.catch_up();
         if resolver.timeline().lost_records > lost_before {
             self.fixer.take_back(&resolver.reconsider_after_loss());

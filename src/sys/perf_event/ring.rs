@@ -20,6 +20,8 @@ pub(crate) struct Ring {
     mapping: *mut u8,
     page_size: usize,
     data_size: usize,
+    /// Whether a drain has ever taken half of it. One that has been full has, even if it filled up during a drain.
+    pub was_half_full: bool,
 }
 
 // SAFETY: the mapping belongs to this value alone and is tied to no thread.
@@ -48,6 +50,7 @@ impl Ring {
             mapping: mapping.cast(),
             page_size,
             data_size,
+            was_half_full: false,
         })
     }
 
@@ -69,6 +72,7 @@ impl Ring {
         let start = tail.load(Ordering::Relaxed);
         let offset = start as usize % self.data_size;
         let len = (end.wrapping_sub(start) as usize).min(self.data_size);
+        self.was_half_full |= len >= self.data_size / 2;
         // The records may run past the end of the data, and go on at its start.
         let before_wrap = len.min(self.data_size - offset);
         for (offset, len) in [(offset, before_wrap), (0, len - before_wrap)] {
