@@ -188,14 +188,18 @@ impl<W: Write> Stream<'_, W> {
         }
     }
 
-    /// Whether the held batches are to share their entry in perf's cache with a later one, which has begun to come.
+    /// Whether the held batches are to go out with a later one.
     fn waits_for_more(&self) -> bool {
+        if self.input.has_ended || self.held.size() >= FULL_BATCH {
+            return false;
+        }
+        // The output is then the same, however soon the first round comes.
+        if self.has_no_time_yet() {
+            return true;
+        }
+        // They can share their entry in perf's cache with a batch that has begun to come.
         let allowed = self.entries.next_allowed;
-        self.fixer.needs_new_entry()
-            && Instant::now() < allowed
-            && self.held.size() < FULL_BATCH
-            && !self.input.has_ended
-            && self.input.has_more_by(allowed)
+        self.fixer.needs_new_entry() && Instant::now() < allowed && self.input.has_more_by(allowed)
     }
 
     fn write(&mut self) -> Result<()> {
