@@ -86,12 +86,11 @@ fn focus_and_ignore_work_in_every_format_and_a_miss_says_what_there_is() {
         let shown = functions_shown(&lab, "--focus '^main$' --ignore 'nothing|^late$'", format);
         assert_eq!(shown, ["early"], "{format}");
     }
-    // No call returns to a function's first byte. perf shows such a caller where a stray frame pointer leads to the
-    // thread's own record of `helper`.
+    // In the C library, perf follows frame pointers further than `report` trusts them. So only `aside` is counted.
     let left = lab
-        .sh(r"$PERF script -F ip,sym,symoff | awk -v RS= '$2 ~ /^helper\+/ || / helper\+0x[1-9a-f]/' ORS='@\n' | grep -c @")
+        .sh(r"$PERF script -F ip,sym | awk -v RS= '/^[ \t]*[0-9a-f]+ aside\n[^\n]* helper\n/ { n++ } END { print n }'")
         .stdout;
-    lab.sh("perfmap-gen report --focus '^helper$'")
+    lab.sh("perfmap-gen report --focus '^helper$' --symbols aside")
         .prints(&format!("# {} samples of event", left.trim()));
     for (filter, there) in [
         ("--comms nginx", "  app: "),
