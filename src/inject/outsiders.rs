@@ -55,7 +55,7 @@ pub(super) fn remove(
         kept.features
             .extend(sampled_bpf_programs(recording, timeline, &subjects));
     }
-    let own_tasks = subjects.own_tasks.filter(|_| events.name_tasks());
+    let own_tasks = subjects.own_tasks;
     if events.copy_stacks() || own_tasks.is_some() {
         kept.cleaning = Some(Cleaning {
             events: events.clone(),

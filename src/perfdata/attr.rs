@@ -309,9 +309,12 @@ impl Events {
 
     /// Whether records may name other tasks than the one that was running.
     pub fn name_tasks(&self) -> bool {
-        self.list.iter().any(|event| match &event.named_tasks {
-            Some(tasks) => !tasks.is_empty(),
-            None => event.tracepoint.is_some() || event.reports_switches,
+        self.list.iter().any(|event| {
+            let may_have_task_fields = match &event.named_tasks {
+                Some(tasks) => !tasks.is_empty(),
+                None => event.tracepoint.is_some(),
+            };
+            may_have_task_fields || event.reports_switches
         })
     }
 

@@ -17,7 +17,7 @@ pub(crate) const TRACING_DATA: usize = 1;
 pub(crate) const BUILD_IDS: usize = 2;
 pub(crate) const HOSTNAME: usize = 3;
 pub(crate) const OS_RELEASE: usize = 4;
-const VERSION: usize = 5;
+pub(crate) const VERSION: usize = 5;
 pub(crate) const ARCH: usize = 6;
 pub(crate) const CPU_COUNTS: usize = 7;
 const COMMAND_LINE: usize = 11;
@@ -31,6 +31,9 @@ const CLOCK_DATA: usize = 29;
 
 /// perf's name for the kernel's own code.
 pub(crate) const KERNEL: &str = "[kernel.kallsyms]";
+
+/// What our own recorder puts before its version, where perf puts only a number.
+pub(crate) const OUR_RECORDER: &str = "perfmap-gen ";
 
 /// The type of an EVENT_UPDATE record that gives an event its name.
 const EVENT_UPDATE_NAME: u64 = 2;
@@ -53,6 +56,8 @@ pub(crate) struct RecordingInfo {
     pub os_release: Option<String>,
     pub arch: Option<String>,
     pub(super) perf_version: Option<String>,
+    /// Whether `perfmap-gen record` made it, and has added the callers that its call chains skipped.
+    pub is_from_our_recorder: bool,
     pub(super) has_options_that_miss_mappings: bool,
     /// The build ID of what perf found at each path when the recording ended; `None` if it found several.
     pub build_ids: FxHashMap<Name, Option<BuildId>>,
@@ -156,7 +161,7 @@ impl RecordingInfo {
     ];
 
     /// Whether perf was told to record in a way that may miss a mapping. perf 7.3 leaves its arguments out of the
-    /// header, so its events are asked too. Only perf's can be judged so, and only perf gives its version.
+    /// header, so its events are asked too. Only perf's can be judged so.
     pub fn misses_mappings(&self) -> bool {
         let mut events = self.events.list.iter();
         self.has_options_that_miss_mappings
@@ -171,7 +176,10 @@ impl RecordingInfo {
             BUILD_IDS => self.add_build_ids(bytes),
             HOSTNAME => self.hostname = take_string(&mut fields),
             OS_RELEASE => self.os_release = take_string(&mut fields),
-            VERSION => self.perf_version = take_string(&mut fields),
+            VERSION => match take_string(&mut fields) {
+                Some(ours) if ours.starts_with(OUR_RECORDER) => self.is_from_our_recorder = true,
+                version => self.perf_version = version,
+            },
             // The sections come in the order of their numbers, so the version is known by now.
             COMMAND_LINE => {
                 let words = take_strings(&mut fields).unwrap_or_default();

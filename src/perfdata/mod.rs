@@ -16,6 +16,7 @@ pub(crate) mod attr;
 mod blocks;
 pub(crate) mod bpf_programs;
 mod buffer;
+pub(crate) mod chain_repair;
 pub(crate) mod cleaning;
 pub(crate) mod command_line;
 mod edits;

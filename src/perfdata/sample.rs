@@ -6,7 +6,7 @@
 use super::attr::field::*;
 use super::attr::{Event, Events};
 use super::fields::Fields;
-use super::raw::{CpuMode, RawRecord};
+use super::raw::{CpuMode, RawRecord, kind};
 use crate::base::addr::ProcessAddr;
 use crate::base::id::Pid;
 use perf_event_open_sys::bindings as abi;
@@ -80,6 +80,8 @@ impl OwnedSample {
 pub(crate) struct Stack<'a> {
     /// The call chain, with its markers.
     pub entries: Fields<'a>,
+    /// All the fields after that.
+    pub after_chain: Fields<'a>,
     /// Stands for the user-space part of the chain, which comes in a record of its own.
     cookie: Option<u64>,
     /// The data of a tracepoint, which lies between the call chain and the branches.
@@ -118,8 +120,12 @@ fn counter_size(layout: &Event) -> usize {
 }
 
 impl<'a> Sample<'a> {
+    /// `None` if the record is of another kind, or is damaged.
     #[inline(always)]
     pub fn parse(record: RawRecord<'a>, events: &'a Events) -> Option<Self> {
+        if record.kind() != kind::SAMPLE {
+            return None;
+        }
         let (event, layout) = events.of(record)?;
         let mut rest = record.body().at(layout.size_of(IDENTIFIER));
         let ip = take_or(&mut rest, layout.has(IP), 0)?;
@@ -223,6 +229,28 @@ impl<'a> Stack<'a> {
         if layout.has(CALLCHAIN) {
             self.read_call_chain(&mut rest)?;
         }
+        self.after_chain = rest;
+        self.read_after_chain(layout, fields, rest)
+    }
+
+    /// The registers and the copy of the stack in the `after_chain` of a sample that has this layout.
+    pub fn of_fields_after_chain(layout: &Event, fields: Fields<'a>) -> Self {
+        let mut stack = Self {
+            register_mask: layout.registers,
+            ..Self::default()
+        };
+        stack.read_after_chain(layout, fields, fields);
+        stack
+    }
+
+    /// `rest` is the end of `fields`.
+    #[inline]
+    fn read_after_chain(
+        &mut self,
+        layout: &Event,
+        fields: Fields<'a>,
+        mut rest: Fields<'a>,
+    ) -> Option<()> {
         if layout.has(RAW) {
             let size = rest.u32()?;
             self.raw = rest.take(size.into())?;
@@ -353,7 +381,7 @@ pub(crate) fn chain(
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::perfdata::{kind, put_record, words};
+    use crate::perfdata::{put_record, words};
 
     #[test]
     fn a_call_chain_is_split_at_its_markers() {

@@ -1,10 +1,10 @@
 //! What has been read from each binary. None of it depends on a mapping, so it serves all the batches of a stream.
 
 use super::arch::Arch;
-use super::layout;
 use super::rule::Rule;
 use super::setup::FrameSetup;
 use super::tables::UnwindTables;
+use super::{go_switch, layout};
 use crate::base::addr::{Address, ElfAddr, FileOffset, ProcessAddr, Span};
 use crate::base::mapping::JIT;
 use crate::perfdata::recording::frame_layout::{FrameLayout, FrameState};
@@ -30,11 +30,13 @@ pub(super) struct KnownBinary {
     /// It is held, so that no other takes its address.
     binary: Arc<Binary>,
     is_jit: bool,
-    is_go: bool,
+    pub is_go: bool,
     tables: UnwindTables,
     /// By the start of each function.
     layouts: FxHashMap<ElfAddr, FrameLayout>,
     setups: FxHashMap<ElfAddr, FrameSetup>,
+    /// By the start of each closure that Go runs on the system stack.
+    callers_of_switch: FxHashMap<ElfAddr, Option<ElfAddr>>,
 }
 
 impl KnownBinaries {
@@ -47,6 +49,7 @@ impl KnownBinaries {
             tables: UnwindTables::default(),
             layouts: FxHashMap::default(),
             setups: FxHashMap::default(),
+            callers_of_switch: FxHashMap::default(),
         })
     }
 
@@ -105,6 +108,25 @@ impl KnownBinary {
         Some(
             *known.or_insert_with(|| FrameSetup::find(arch, &code_of(&self.binary, function.span))),
         )
+    }
+
+    /// The return address of the function at `switch`, if that is Go's `systemstack` and has called `closure`.
+    pub fn caller_of_switch(&mut self, switch: ElfAddr, closure: ElfAddr) -> Option<ElfAddr> {
+        let binary = &*self.binary;
+        let table = binary.any_table();
+        let switch = table.find(switch)?;
+        if !self.is_go || layout::bare(table.name(switch)) != go_switch::SYSTEMSTACK {
+            return None;
+        }
+        let closure = table.find(closure)?;
+        let known = self.callers_of_switch.entry(closure.span.start);
+        *known.or_insert_with(|| {
+            let name = go_switch::enclosing_function(table.name(closure))?;
+            let mut functions = table.entries().iter();
+            let caller = functions.find(|function| table.name(function) == name)?;
+            let code = code_at(binary, caller.span.start, caller.span.len());
+            go_switch::after_only_call(&code, caller.span.start, switch.span.start)
+        })
     }
 
     fn layout(&mut self, arch: Arch, function: &Entry) -> &FrameLayout {
@@ -180,9 +202,15 @@ pub(super) fn is_jit(mapped: &MappedBinary) -> bool {
 }
 
 fn is_go(binary: &Binary) -> bool {
-    let sections = binary.elf().map_or(&[][..], |elf| &elf.sections);
-    let mut names = sections.iter().map(|section| &*section.name);
-    names.any(|name| matches!(name, ".gopclntab" | ".go.buildinfo" | ".note.go.buildid"))
+    if let Some(elf) = binary.elf().filter(|elf| elf.has_code()) {
+        let mut names = elf.sections.iter().map(|section| &*section.name);
+        return names
+            .any(|name| matches!(name, ".gopclntab" | ".go.buildinfo" | ".note.go.buildid"));
+    }
+    // We have only its names, as in a recording that was mailed.
+    let table = binary.any_table();
+    let mut functions = table.entries().iter();
+    functions.any(|function| layout::starts_go_stack(table.name(function)))
 }
 
 /// Whether we have more of a binary than its names, and can read its instructions.

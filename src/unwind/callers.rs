@@ -13,6 +13,7 @@ use super::recent::RecentStates;
 use super::rule::within_call;
 use super::unwinder::Unwinder;
 use crate::base::addr::ProcessAddr;
+use crate::perfdata::chain_repair::ChainRepair;
 use crate::perfdata::recording::Cursor;
 use crate::perfdata::recording::timeline::AddressSpaceId;
 use crate::perfdata::sample::{Sample, Stack, chain};
@@ -23,13 +24,14 @@ pub(crate) struct Callers<'a> {
     resolver: &'a Resolver<'a>,
     unwinder: Unwinder<'a>,
     recent: RecentStates,
+    /// The indexes of the latest sample's frames that no frame pointer has led to.
+    added: Vec<usize>,
 }
 
 /// How the frames in user space were found.
 enum Found {
-    /// By the kernel, which followed frame pointers. The first is at index `first_user`, and `has_link` is whether
-    /// the second is from the link register.
-    ByChain { first_user: usize, has_link: bool },
+    /// By the kernel, which followed frame pointers. The first is at index `first_user`.
+    ByChain { first_user: usize },
     /// In a way that needs no check, or not at all.
     Otherwise,
 }
@@ -47,6 +49,7 @@ impl<'a> Callers<'a> {
             resolver,
             unwinder: Unwinder::new(resolver, known),
             recent: RecentStates::default(),
+            added: Vec::new(),
         }
     }
 
@@ -64,16 +67,30 @@ impl<'a> Callers<'a> {
         frames: &mut Frames,
     ) -> Option<Cut> {
         match self.add_frames(sample, space, cursor, frames) {
-            Ok(Found::ByChain {
-                first_user,
-                has_link,
-            }) => {
+            Ok(Found::ByChain { first_user }) => {
                 let code = self.unwinder.code_at(cursor, space?, sample.time)?;
-                code.check_chain(&mut self.recent, frames, first_user, has_link)
+                code.check_chain(&mut self.recent, frames, first_user, &self.added)
             }
             Ok(Found::Otherwise) => None,
             Err(cut) => Some(cut),
         }
+    }
+
+    /// What is wrong with a sample's call chain, as far as the `top` of its stack and its code show that.
+    pub fn chain_repair(
+        &mut self,
+        sample: &Sample<'_>,
+        top: &Stack<'_>,
+        cursor: &mut Cursor<'_>,
+    ) -> ChainRepair {
+        let mut runs = chain(sample.stack().entries, sample.mode);
+        if let Some((_, in_user_space)) = runs.find(|(mode, _)| *mode == CpuMode::User)
+            && let Some(space) = cursor.space(sample.pid, sample.time)
+            && let Some(code) = self.unwinder.code_at(cursor, space, sample.time)
+        {
+            return code.chain_repair(&mut self.recent, in_user_space, top);
+        }
+        ChainRepair::default()
     }
 
     /// Fills `frames` as perf would, with all of a call chain, whether or not it can be trusted.
@@ -97,8 +114,9 @@ impl<'a> Callers<'a> {
     ) -> Result<Found, Cut> {
         let stack = sample.stack();
         frames.clear();
+        self.added.clear();
         frames.push((sample.mode, sample.ip));
-        add_chain(frames, stack.entries, sample.mode);
+        add_chain(frames, &mut self.added, stack.entries, sample.mode);
         if let Some(cookie) = stack.cookie() {
             let deferred = self.resolver.session.deferred.get(sample.tid, cookie);
             let (time, chain) = deferred.ok_or(Cut::Undelivered)?;
@@ -106,7 +124,7 @@ impl<'a> Callers<'a> {
             if cursor.space(sample.pid, sample.time.max(time)) != space {
                 return Err(Cut::Undelivered);
             }
-            add_chain(frames, Fields(chain), CpuMode::User);
+            add_chain(frames, &mut self.added, Fields(chain), CpuMode::User);
         }
         if stack.calls().next().is_some() {
             add_branch_records(frames, &stack);
@@ -127,18 +145,14 @@ impl<'a> Callers<'a> {
         if !has_chain {
             return Ok(Found::Otherwise);
         }
-        let mut has_link = false;
         if stack.has_registers()
             && let Some(mut code) = self.unwinder.code_at(cursor, space, sample.time)
             && let Some(return_address) = code.unsaved_return_address(&stack, frames[first_user].1)
         {
             frames.insert(first_user + 1, (CpuMode::User, within_call(return_address)));
-            has_link = true;
+            self.added.push(first_user + 1);
         }
-        Ok(Found::ByChain {
-            first_user,
-            has_link,
-        })
+        Ok(Found::ByChain { first_user })
     }
 
     /// Replaces the user-space frames with those that unwinding the copy of the stack finds.
@@ -174,17 +188,23 @@ fn first_user_frame(frames: &Frames) -> Option<usize> {
     frames.iter().position(|(mode, _)| *mode == CpuMode::User)
 }
 
-/// Appends a call chain to `frames`, which already has the sample's own address.
+/// Appends a call chain to `frames`, which already has the sample's own address. The index of each caller that our
+/// recorder has added goes to `added`.
 #[inline]
-fn add_chain(frames: &mut Frames, entries: Fields<'_>, first_mode: CpuMode) {
+fn add_chain(
+    frames: &mut Frames,
+    added: &mut Vec<usize>,
+    entries: Fields<'_>,
+    first_mode: CpuMode,
+) {
     let mode_so_far = frames.last().map(|(mode, _)| *mode);
     let mut previous_mode = None;
     for (mode, run) in chain(entries, first_mode) {
         let mut addrs = run.words().map(ProcessAddr);
-        // The first address in each mode is where that mode was interrupted. The others are return addresses.
-        if previous_mode != Some(mode)
-            && let Some(interrupted) = addrs.next()
-        {
+        if previous_mode == Some(mode) {
+            added.push(frames.len());
+        } else if let Some(interrupted) = addrs.next() {
+            // The first address in each mode is where that mode was interrupted. The others are return addresses.
             let repeats_sample = previous_mode.is_none() && mode_so_far == Some(mode);
             if !repeats_sample {
                 frames.push((mode, interrupted));
@@ -237,7 +257,7 @@ mod tests {
             ),
         ] {
             let mut frames = vec![(mode, ProcessAddr(10))];
-            add_chain(&mut frames, Fields(&words(entries)), mode);
+            add_chain(&mut frames, &mut Vec::new(), Fields(&words(entries)), mode);
             let found: Vec<_> = frames.iter().map(|(mode, addr)| (*mode, addr.0)).collect();
             assert_eq!(found, expected);
         }

@@ -27,17 +27,19 @@ pub(super) trait ChainedCode {
     fn is_call(&mut self, addr: ProcessAddr) -> bool;
     /// Why a chain goes astray in the code at `addr`, whose state is unknown.
     fn cause_at(&mut self, addr: ProcessAddr) -> Cut;
+    /// The same for code that has no frame there.
+    fn cause_without_frame(&mut self, addr: ProcessAddr) -> Cut;
     /// Whether the code at `addr` is from a JIT whose code is always called by other code.
     fn must_have_caller(&mut self, addr: ProcessAddr) -> bool;
 }
 
 /// Drops the frames that cannot be trusted, of those from `first_user` on. If callers are missing, the result says why.
-/// `has_link` is whether the frame after the first was taken from the link register.
+/// `added` has the indexes of the frames that were found without a frame pointer, as from arm64's link register.
 #[inline]
 pub(super) fn check(
     frames: &mut Vec<(CpuMode, ProcessAddr)>,
     first_user: usize,
-    has_link: bool,
+    added: &[usize],
     code: &mut impl ChainedCode,
 ) -> Option<Cut> {
     let mut previous = FrameState::Unknown;
@@ -48,15 +50,18 @@ pub(super) fn check(
         // and a signal handler or a coroutine returns to code that never called it.
         let is_doubtful = matches!(state, FrameState::Unknown | FrameState::Missing);
         if previous == FrameState::Made && is_doubtful && !code.is_call(addr) {
+            let (_, callee) = frames[index - 1];
             frames.truncate(index);
-            return Some(Cut::NoFramePointer);
+            return Some(code.cause_without_frame(callee));
         }
         previous = state;
         let next = frames.get(index + 1).map(|&(_, next)| next);
         let cut = match state {
             FrameState::Outermost => None,
-            FrameState::InLinkRegister if has_link && index == first_user => continue,
-            FrameState::Missing | FrameState::InLinkRegister => Some(Cut::NoFramePointer),
+            _ if added.contains(&(index + 1)) => continue,
+            FrameState::Missing | FrameState::InLinkRegister => {
+                Some(code.cause_without_frame(addr))
+            }
             // The first frame of a coroutine has a return address of zero.
             _ if next == Some(within_call(ProcessAddr(0))) => None,
             FrameState::Made => continue,
@@ -115,16 +120,20 @@ mod tests {
             Cut::JitChain
         }
 
+        fn cause_without_frame(&mut self, _: ProcessAddr) -> Cut {
+            Cut::NoFramePointer
+        }
+
         fn must_have_caller(&mut self, addr: ProcessAddr) -> bool {
             addr.0 == JVM
         }
     }
 
     /// How many of these user-space frames are kept, under one in the kernel.
-    fn checked(chain: &[u64], has_link: bool) -> (usize, Option<Cut>) {
+    fn checked(chain: &[u64], added: &[usize]) -> (usize, Option<Cut>) {
         let mut frames = vec![(CpuMode::Kernel, ProcessAddr(MISSING))];
         frames.extend(chain.iter().map(|&addr| (CpuMode::User, ProcessAddr(addr))));
-        let cut = check(&mut frames, 1, has_link, &mut Code);
+        let cut = check(&mut frames, 1, added, &mut Code);
         (frames.len() - 1, cut)
     }
 
@@ -143,15 +152,16 @@ mod tests {
             (&[MADE, JVM], (2, Some(Cut::JitChain))),
             (&[JVM; 126], (126, Some(Cut::LongChain))),
         ] {
-            assert_eq!(checked(chain, false), expected, "{chain:?}");
+            assert_eq!(checked(chain, &[]), expected, "{chain:?}");
         }
     }
 
     #[test]
-    fn the_link_register_gives_only_the_innermost_function_its_caller() {
+    fn a_function_with_no_frame_keeps_only_a_caller_that_was_added() {
         let no_frame = Some(Cut::NoFramePointer);
-        assert_eq!(checked(&[LEAF, MADE, START], true), (3, None));
-        assert_eq!(checked(&[LEAF, MADE, START], false), (1, no_frame));
-        assert_eq!(checked(&[LEAF, LEAF, START], true), (2, no_frame));
+        assert_eq!(checked(&[LEAF, MADE, START], &[2]), (3, None));
+        assert_eq!(checked(&[LEAF, MADE, START], &[]), (1, no_frame));
+        assert_eq!(checked(&[LEAF, LEAF, START], &[2]), (2, no_frame));
+        assert_eq!(checked(&[MADE, MISSING, MADE, START], &[3]), (4, None));
     }
 }

@@ -18,6 +18,7 @@ pub(crate) enum Cut {
     JitChain,
     LongChain,
     GoRuntime,
+    GoUnrecorded,
 }
 
 impl Cut {
@@ -25,7 +26,7 @@ impl Cut {
     pub const LABEL: &str = "[cut]";
 
     /// Every variant, in the order of their declaration.
-    const ALL: [Self; 13] = [
+    const ALL: [Self; 14] = [
         Self::ShortCopy,
         Self::OtherStack,
         Self::NoTable,
@@ -39,6 +40,7 @@ impl Cut {
         Self::JitChain,
         Self::LongChain,
         Self::GoRuntime,
+        Self::GoUnrecorded,
     ];
 
     /// The reverse of `cut as u32`.
@@ -57,6 +59,7 @@ impl Cut {
                 | Self::NoFramePointer
                 | Self::JitChain
                 | Self::GoRuntime
+                | Self::GoUnrecorded
         )
     }
 
@@ -88,7 +91,9 @@ impl Cut {
             Self::NoFramePointer => "it keeps no frame pointer there",
             Self::JitChain => "the JIT code's frame pointer leads to no caller",
             Self::LongChain => "the call chain has as many frames as the kernel records",
-            Self::GoRuntime => "Go's runtime has switched stacks there, or has no usual frame",
+            Self::GoRuntime | Self::GoUnrecorded => {
+                "Go has switched stacks there, or has made no frame"
+            }
         }
     }
 
@@ -111,8 +116,9 @@ impl Cut {
             Self::TooDeep => "record with -g, which keeps fewer",
             Self::Undelivered => "record with --call-graph fp, without defer",
             Self::GoRuntime => {
-                "-g follows those stacks, but cuts the ones whose innermost function has no frame"
+                "record with `perfmap-gen record -g`, which finds the callers that perf misses in Go"
             }
+            Self::GoUnrecorded => "no way of recording gives more of Go's stacks",
             Self::NoFramePointer => "record with --call-graph dwarf, which needs no frame pointers",
             Self::JitChain => {
                 "have the runtime keep frame pointers, as a JVM does with -XX:+PreserveFramePointer"

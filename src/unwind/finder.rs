@@ -29,6 +29,7 @@ pub(super) struct RuleFinder<'a> {
     resolver: &'a Resolver<'a>,
     pub known: KnownBinaries,
     runtime_has_frames: FxHashMap<AddressSpaceId, bool>,
+    causes_without_frame: FxHashMap<MapId, Cut>,
 }
 
 #[derive(PartialEq, Eq)]
@@ -43,6 +44,7 @@ impl<'a> RuleFinder<'a> {
             resolver,
             known,
             runtime_has_frames: FxHashMap::default(),
+            causes_without_frame: FxHashMap::default(),
         }
     }
 
@@ -146,6 +148,42 @@ impl<'a> RuleFinder<'a> {
             Err(reason) if is_of_runtime(reason) => Cut::JitChain,
             Err(_) => Cut::NoBinary,
         }
+    }
+
+    /// Why a call chain goes astray at an address where the frame pointer is not the function's own.
+    pub fn cause_without_frame(&mut self, map: MapId, addr: ProcessAddr) -> Cut {
+        if let Some(&cause) = self.causes_without_frame.get(&map) {
+            return cause;
+        }
+        let is_go = match self.resolver.resolutions(map).at(addr) {
+            Ok((mapped, _)) => self.known.of(mapped).is_go,
+            Err(_) => false,
+        };
+        let cause = if !is_go {
+            Cut::NoFramePointer
+        } else if self.resolver.session.facts.is_from_our_recorder {
+            Cut::GoUnrecorded
+        } else {
+            Cut::GoRuntime
+        };
+        self.causes_without_frame.insert(map, cause);
+        cause
+    }
+
+    /// The return address of the code at `addr`, if that is Go's switch to the system stack and has called `callee`.
+    pub fn caller_of_switch(
+        &mut self,
+        map: MapId,
+        addr: ProcessAddr,
+        callee: ProcessAddr,
+    ) -> Option<ProcessAddr> {
+        let resolutions = self.resolver.resolutions(map);
+        let (mapped, distance) = resolutions.at(addr).ok()?;
+        let switch = mapped.addr(distance)?;
+        // All three functions are in the one text of Go's runtime.
+        let closure = switch.plus(callee.since(addr));
+        let return_address = self.known.of(mapped).caller_of_switch(switch, closure)?;
+        Some(addr.plus(return_address.since(switch)))
     }
 
     pub fn runtime_has_frames(&mut self, space: AddressSpaceId) -> bool {

@@ -94,6 +94,29 @@ impl<'a> StackFrame<'a> {
         Ok(self.arch.without_signature(return_address))
     }
 
+    /// The value of the frame pointer register, if it is known.
+    pub fn frame_pointer(&self) -> Option<u64> {
+        self.registers.get(self.arch.fp())
+    }
+
+    /// Whether the frame pointer is just below the return address that `row` leads to, and so is this frame's own.
+    pub fn owns_frame_pointer(&self, row: &UnwindRow) -> bool {
+        let above_record = self.frame_pointer().map(|fp| fp.wrapping_add(16));
+        self.cfa(row).is_ok_and(|cfa| Some(cfa) == above_record)
+    }
+
+    /// Becomes the caller's frame as the kernel does for a call chain, which takes the frame pointer on trust.
+    pub fn follow_chain(&mut self) -> Result<(), Cut> {
+        let fp = self.register(self.arch.fp())?;
+        let caller_fp = self.word(fp)?;
+        self.floor = fp.wrapping_add(16);
+        self.was_interrupted = false;
+        self.registers = Registers::NONE;
+        self.registers.set(self.arch.fp(), Some(caller_fp));
+        self.registers.set(self.arch.sp(), Some(self.floor));
+        Ok(())
+    }
+
     fn cfa(&self, row: &UnwindRow) -> Result<u64, Cut> {
         let sp = self.arch.sp();
         match row.cfa {

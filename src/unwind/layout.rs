@@ -5,8 +5,15 @@ use super::setup::{FrameSetup, epilogues, realigns_stack};
 use crate::base::proof::without_mark;
 use crate::perfdata::recording::frame_layout::{FrameLayout, FrameState};
 
-/// Go's stacks start in these functions, although its unwind tables give them a caller.
-const GO_STACK_STARTS: [&str; 3] = ["runtime.goexit", "runtime.mstart", "runtime.rt0_go"];
+/// Go's stacks start in these functions, although its unwind tables give them a caller. The last two start the
+/// scheduler's stack afresh, and the goroutine that called them may go on in another thread.
+const GO_STACK_STARTS: [&str; 5] = [
+    "runtime.goexit",
+    "runtime.mstart",
+    "runtime.rt0_go",
+    "runtime.mcall",
+    "runtime.morestack",
+];
 /// The functions of glibc and musl that call `main` or a thread's function.
 const LIBC_STACK_STARTS: [&str; 4] = [
     "__libc_start_call_main",
@@ -18,7 +25,7 @@ const LIBC_STACK_STARTS: [&str; 4] = [
 const AFTER_STACK_STARTS: [&str; 2] = ["__libc_start_main", "pthread_create"];
 
 /// A symbol's name without our mark, its version or Go's ending for assembly code.
-fn bare(function: &str) -> &str {
+pub(super) fn bare(function: &str) -> &str {
     let function = without_mark(function);
     let function = function.split('@').next().unwrap_or(function);
     function.trim_end_matches(".abi0")

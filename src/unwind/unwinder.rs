@@ -6,10 +6,14 @@ use super::callers::Frames;
 use super::chain::{self, ChainedCode};
 use super::cut::Cut;
 use super::finder::{FunctionIdentity, RuleFinder};
+use super::frame::StackFrame;
 use super::recent::{RecentStates, StatesAtSample};
-use super::rule::{Caller, Rule, SampledCode, within_call};
+use super::rule::{Caller, Rule, SampledCode, UnwindRow, within_call};
+use super::skipped::{self, SkippingCode};
 use super::walk;
 use crate::base::addr::ProcessAddr;
+use crate::perfdata::Fields;
+use crate::perfdata::chain_repair::ChainRepair;
 use crate::perfdata::recording::Cursor;
 use crate::perfdata::recording::frame_layout::FrameState;
 use crate::perfdata::recording::timeline::{AddressSpaceId, LATEST, MapId};
@@ -107,11 +111,25 @@ impl CodeAtSample<'_, '_, '_> {
         recent: &mut RecentStates,
         frames: &mut Frames,
         first_user: usize,
-        has_link: bool,
+        added: &[usize],
     ) -> Option<Cut> {
         let states = recent.at(self.space, self.time.min(LATEST));
         let mut code = ChainAtSample { code: self, states };
-        chain::check(frames, first_user, has_link, &mut code)
+        chain::check(frames, first_user, added, &mut code)
+    }
+
+    /// What is wrong with the user-space part of a call chain.
+    pub fn chain_repair(
+        self,
+        recent: &mut RecentStates,
+        chain: Fields<'_>,
+        top: &Stack<'_>,
+    ) -> ChainRepair {
+        let registers = self.arch.registers(|number| top.register(number));
+        let frame = StackFrame::sampled(self.arch, registers, top.memory);
+        let states = recent.at(self.space, self.time.min(LATEST));
+        let mut code = ChainAtSample { code: self, states };
+        skipped::find(chain.words().map(ProcessAddr), frame, &mut code)
     }
 
     #[inline]
@@ -204,6 +222,13 @@ impl ChainedCode for ChainAtSample<'_, '_, '_, '_> {
         }
     }
 
+    fn cause_without_frame(&mut self, addr: ProcessAddr) -> Cut {
+        match self.code.map(addr) {
+            Some(map) => self.code.unwinder.finder.cause_without_frame(map, addr),
+            None => Cut::NoFramePointer,
+        }
+    }
+
     fn must_have_caller(&mut self, addr: ProcessAddr) -> bool {
         self.cause_at(addr) == Cut::JitChain
             && self
@@ -211,5 +236,27 @@ impl ChainedCode for ChainAtSample<'_, '_, '_, '_> {
                 .unwinder
                 .finder
                 .runtime_has_frames(self.code.space)
+    }
+}
+
+impl SkippingCode for ChainAtSample<'_, '_, '_, '_> {
+    #[inline]
+    fn frame_state(&mut self, addr: ProcessAddr) -> FrameState {
+        self.state(addr)
+    }
+
+    fn row(&mut self, pc: ProcessAddr, was_interrupted: bool) -> Option<&UnwindRow> {
+        match self.code.rule(pc, was_interrupted)? {
+            Rule::Row(row) if !row.is_signal => Some(row),
+            _ => None,
+        }
+    }
+
+    fn caller_of_switch(&mut self, addr: ProcessAddr, callee: ProcessAddr) -> Option<ProcessAddr> {
+        let map = self.code.map(addr)?;
+        self.code
+            .unwinder
+            .finder
+            .caller_of_switch(map, addr, callee)
     }
 }

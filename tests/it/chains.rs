@@ -47,6 +47,20 @@ fn a_chain_is_cut_where_perf_skips_a_caller_with_a_table_and_without() {
 }
 
 #[test]
+fn our_recorder_gives_stock_perf_the_caller_that_a_chain_skips_and_keeps_no_stack_memory() {
+    let lab = lab!("perf");
+    for (frameless, true_caller) in [("hot", "middle"), ("middle", "main")] {
+        build(&lab, frameless, "");
+        lab.with_each_perf(|| {
+            lab.sh("perfmap-gen record -e cpu-clock:u -g -- ./app 100 stale");
+            assert_eq!(perf_s_caller_of(&lab, frameless), true_caller);
+            assert!(share(&lab, ";hot", r"^app;[^\[]*;main;middle;hot$") >= 95);
+            assert!(!lab.sh("$PERF evlist -v").stdout.contains("STACK_USER"));
+        });
+    }
+}
+
+#[test]
 fn each_summary_gives_the_share_and_its_advice_gives_whole_stacks() {
     let lab = lab!("perf");
     build(&lab, "middle", "");
@@ -181,6 +195,33 @@ fn stripped_go_is_cut_only_in_a_function_with_no_frame_and_whole_with_a_copy_of_
         assert!(share(&lab, "oneQuarter", whole) >= 90, "{go}");
         record("--call-graph dwarf,2048");
         assert!(share(&lab, "Quarter", whole) >= 95, "{go}");
+    }
+}
+
+#[test]
+fn the_advice_for_go_gives_whole_stacks_in_its_leaves_and_on_its_system_stack() {
+    let lab = lab!("perf" "go");
+    lab.sh("cp $F/garbage.go .");
+    for go in gos() {
+        lab.sh(&format!("{go} build -ldflags='-s -w' -o app garbage.go"));
+        for call_graph in ["fp", "dwarf,2048"] {
+            lab.sh(&format!(
+                "perfmap-gen perf record --no-bpf-event -e cpu-clock:u --call-graph {call_graph} -o perf.data -- ./app"
+            ))
+            .says("next: record with `perfmap-gen record -g`");
+        }
+        let output = lab.sh("perfmap-gen record -e cpu-clock:u -g -- ./app");
+        assert!(!output.stderr.contains("record with"), "{}", output.stderr);
+        assert_eq!(perf_s_caller_of(&lab, "main.count"), "main.main", "{go}");
+        let start = "^app;runtime.goexit[^;]*";
+        let in_leaf = format!("{start};runtime.main;main.main;main.count");
+        assert!(share(&lab, "main.count", &in_leaf) >= 95, "{go}");
+        let in_collector =
+            format!("{start}(;[^;]*wrap1)?;runtime.gcBgMarkWorker;runtime.systemstack;");
+        assert!(
+            share(&lab, "gcBgMarkWorker.func2", &in_collector) >= 90,
+            "{go}"
+        );
     }
 }
 

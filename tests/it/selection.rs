@@ -258,12 +258,15 @@ fn a_tracepoint_names_no_task_outside_the_selection() {
     });
 
     let outsider = format!(" {0}/{0} ", tenants.processes[3].pid);
-    lab.sh(&format!(
-        "perfmap-gen perf {cgroups} record $SAMPLING --switch-events -o perf.data -- sleep 0.3"
-    ));
-    let switches = lab.sh("$PERF script --show-switch-events | tr -s ' \\n' ' '");
-    let switches = switches.prints("next pid/tid: 0/0 ").stdout;
-    assert!(!switches.contains(&outsider), "{switches}");
+    // The fields of this tracepoint name no task.
+    for event in ["cpu-clock:u", "timer:hrtimer_expire_exit"] {
+        lab.sh(&format!(
+            "unshare --mount sh tracefs perfmap-gen perf {cgroups} record --no-bpf-event -e {event} --switch-events -o perf.data -- sleep 0.3"
+        ));
+        let switches = lab.sh("$PERF script --show-switch-events | tr -s ' \\n' ' '");
+        let switches = switches.prints("next pid/tid: 0/0 ").stdout;
+        assert!(!switches.contains(&outsider), "{switches}");
+    }
 
     // A perf that is killed does not write the formats of its tracepoints.
     lab.run(&format!(

@@ -164,6 +164,11 @@ impl Follower {
         has_changed
     }
 
+    /// Whether it matters to a millisecond when the next lines of its logs come.
+    pub fn is_urgent(&self) -> bool {
+        self.tails.iter().any(Tail::is_urgent)
+    }
+
     /// Opens the logs that are there now, and ends those that have been deleted.
     fn reopen(&mut self) {
         if self.is_paused() {

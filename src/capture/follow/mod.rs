@@ -18,9 +18,11 @@ mod position;
 mod resident;
 mod stdio;
 mod tail;
+mod turnover;
 mod unsaved;
 mod walks;
 
 pub(crate) use follower::Follower;
 pub(crate) use followers::{Followers, with_jit, with_lasting_jit};
+pub(crate) use turnover::SHORT_LIFE;
 pub(crate) use unsaved::{LogPart, UnsavedLogs};

@@ -3,24 +3,30 @@
 use super::pending::PendingLog;
 use super::position::{LogChange, ReadPosition, Version};
 use super::stdio::Buffer;
+use super::turnover::Turnover;
 use crate::base::id::Stamp;
 use crate::base::scan::Scan;
 use crate::base::{limits, log};
 use crate::proc::Process;
 use crate::runtimes::{Arrival, LogFacts, LogFormat};
 use crate::store::perf_map;
+use crate::symbols::map_file;
 use crate::sys::blob::Blob;
 use crate::sys::clock;
 use std::os::unix::fs::MetadataExt;
+use std::time::Instant;
 
 /// How much is compared at each end of a file, to tell that it has only grown.
 const END_SIZE: u64 = 1024;
 /// A larger piece is not copied to memory, but left in the file until it is saved.
 const MOST_HELD: u64 = 4 << 20;
+/// The turnover of a map's code is judged by this much of the end of each piece.
+const LATEST_LINES: u64 = 64 << 10;
 
 pub(super) struct Tail {
     pub file: Blob,
     pub position: ReadPosition,
+    turnover: Turnover,
 }
 
 /// The first and last bytes of the first `size` bytes of a file.
@@ -56,6 +62,7 @@ impl Tail {
         Self {
             file,
             position: ReadPosition::new(PendingLog::new(name, facts), version),
+            turnover: Turnover::default(),
         }
     }
 
@@ -65,6 +72,15 @@ impl Tail {
 
     pub fn kind(&self) -> LogFormat {
         LogFormat::of(self.name())
+    }
+
+    /// Whether it matters to a millisecond when the file's next bytes come.
+    pub fn is_urgent(&self) -> bool {
+        match self.kind() {
+            LogFormat::Map => self.turnover.is_quick(Instant::now()),
+            // The arrival of a jitdump's records relates its clock to ours.
+            _ => true,
+        }
     }
 
     pub fn is_our_map(&self) -> bool {
@@ -160,6 +176,15 @@ impl Tail {
                 self.name(),
                 limits::TEXT_FILE
             ));
+        }
+        if self.kind() == LogFormat::Map
+            && let Ok(lines) = piece.read(
+                piece.len().saturating_sub(LATEST_LINES),
+                piece.len().min(LATEST_LINES),
+            )
+        {
+            let functions = map_file::lines(&lines).flatten().map(|line| line.span);
+            self.turnover.add(functions, Instant::now());
         }
         self.position
             .advance(piece, Version { stamp, ends }, arrival);

@@ -4,7 +4,7 @@ use super::WHILE_RECORDING;
 use super::log_saver::LogJob;
 use crate::base::id::ProcessId;
 
-use crate::capture::follow::{Follower, Followers};
+use crate::capture::follow::{Follower, Followers, SHORT_LIFE};
 use crate::capture::scan::ProcessScan;
 use crate::sys::deadline::paced;
 use crate::sys::process::RaisedPriority;
@@ -188,14 +188,24 @@ impl JitWorker {
             due.last_change = now;
             due.find_guests = Some(due.may_find_guests);
         }
+        let shortest = self.shortest_poll(follower);
         due.poll = if !follower.has_files() {
             due.search
         } else if has_changed {
-            now + SHORTEST_POLL
+            now + shortest
         } else {
-            now + pause.clamp(SHORTEST_POLL, (self.interval / 50).max(SHORTEST_POLL))
+            now + pause.clamp(shortest, (self.interval / 50).max(shortest))
         };
         FollowerState::Following
+    }
+
+    /// Waking every millisecond takes up to 5% of a core. A sidecar does that only while it gains many names by it.
+    fn shortest_poll(&self, follower: &Follower) -> Duration {
+        if self.interval <= WHILE_RECORDING || follower.is_urgent() {
+            SHORTEST_POLL
+        } else {
+            SHORT_LIFE / 100
+        }
     }
 
     /// Does the walk and the poll that are due. The process is one of `walked`, which get equal shares of the time.

@@ -16,6 +16,11 @@ const UNWIND_REGISTERS: u64 = if cfg!(target_arch = "aarch64") {
     0xff_0fff
 };
 
+/// The bits for BP, SP and IP in a mask of x86 registers.
+const X86_FRAME_REGISTERS: u64 = 0b111 << 6;
+/// How much of the stack comes with a call chain on x86. It is enough for the frames of most functions that call nothing.
+const STACK_TOP_BYTES: u32 = 256;
+
 /// The bit for x30 in a mask of AArch64 registers.
 const AARCH64_LINK_REGISTER: u64 = 1 << 30;
 
@@ -109,6 +114,11 @@ impl Sampling {
         matches!(self.call_graph, Some(CallGraph::Dwarf(_)))
     }
 
+    /// Whether each sample comes with the top of its stack, which is not for the file.
+    pub(super) fn takes_stack_tops(&self) -> bool {
+        self.call_graph == Some(CallGraph::FramePointers) && cfg!(target_arch = "x86_64")
+    }
+
     /// The attributes for sampling `event` at `rate`, which may be what the kernel allows and not what was asked for.
     pub(super) fn attr(&self, event: EventSpec, rate: Rate) -> Attr {
         let mut attr = Attr::new(event.kind, event.config);
@@ -137,7 +147,11 @@ impl Sampling {
             None => {}
             Some(CallGraph::FramePointers) => {
                 raw.sample_type |= CALLCHAIN;
-                if cfg!(target_arch = "aarch64") {
+                if self.takes_stack_tops() {
+                    raw.sample_type |= REGS_USER | STACK_USER;
+                    raw.sample_regs_user = X86_FRAME_REGISTERS;
+                    raw.sample_stack_user = STACK_TOP_BYTES;
+                } else if cfg!(target_arch = "aarch64") {
                     // A leaf function's caller is only in the link register.
                     raw.sample_type |= REGS_USER;
                     raw.sample_regs_user = AARCH64_LINK_REGISTER;
@@ -149,6 +163,16 @@ impl Sampling {
                 raw.sample_stack_user = stack_bytes;
                 raw.set_exclude_callchain_user(1);
             }
+        }
+        attr
+    }
+
+    /// The attributes that describe the samples in the file, for those that the kernel was given.
+    pub(super) fn attr_in_file(&self, mut attr: Attr) -> Attr {
+        if self.takes_stack_tops() {
+            attr.0.sample_type &= !(REGS_USER | STACK_USER);
+            attr.0.sample_regs_user = 0;
+            attr.0.sample_stack_user = 0;
         }
         attr
     }

@@ -2,11 +2,13 @@
 //!
 //! [`Sampler`] opens the kernel's events, which [`event`] describes. While the recording lasts, the [`pump`] moves the
 //! kernel's records to a [`RecordingWriter`] on a thread of its own. Meanwhile the [`Recorder`] runs the tracker of
-//! `watch`, which saves snapshots of the sampled processes. The finished file is then injected, as perf's would be.
+//! `watch`, which saves snapshots of the sampled processes. With `-g`, the callers that its call chains skip are then
+//! added from the [`StackTops`]. Last, the file is injected, as perf's would be.
 
 pub(super) mod event;
 mod pump;
 mod sampler;
+mod stack_tops;
 mod workload;
 mod writer;
 
@@ -29,6 +31,7 @@ use crate::sys::process::Signals;
 use event::Sampling;
 use pump::{Pump, RecordCounts};
 use sampler::{Sampler, Target};
+use stack_tops::StackTops;
 use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::os::fd::AsFd;
@@ -87,7 +90,14 @@ pub(super) fn run(env: &Env, options: &RecordOptions) -> Result<Outcome> {
             count(finished.counts.lost, "record")
         ));
     }
-    let summary = inject_output(env, options, path, selection.as_ref())?;
+    let mut resolvers = Resolvers::new(env);
+    if let Some(tops) = finished.tops
+        && let Err(error) =
+            tops.repair_chains(&mut resolvers, path, &sampler.opened, &recorder.boot)
+    {
+        log::warn_error(&error.detail("the call chains stay as the kernel recorded them"));
+    }
+    let summary = inject_output(&mut resolvers, options, path, selection.as_ref())?;
     print_result(options, &finished.counts, &summary)?;
     match finished.workload_status {
         Some(status) if !status.success() => Ok(Outcome::ChildExited(status)),
@@ -173,6 +183,7 @@ struct Recorder<'a> {
 
 struct FinishedRecording {
     counts: RecordCounts,
+    tops: Option<StackTops>,
     /// `None` unless there was a workload, and it ended by itself.
     workload_status: Option<ExitStatus>,
 }
@@ -207,6 +218,11 @@ impl Recorder<'_> {
             workload = workload::start(&self.options.command)?;
         }
 
+        let mut tops = None;
+        if self.options.sampling.takes_stack_tops() {
+            tops = Some(StackTops::beside(self.path, &sampler.opened));
+        }
+
         let started = Instant::now();
         let sampled_workload = match &workload {
             Some(child) if samples_workload => self.env.proc.process(child.id()).ok(),
@@ -215,6 +231,7 @@ impl Recorder<'_> {
         let (counts, workload_status) = pump.run_during(
             &mut sampler.events,
             &mut writer,
+            tops.as_mut(),
             first_records,
             |pump_has_failed| {
                 tracker.add(sampled_workload.as_slice());
@@ -233,6 +250,7 @@ impl Recorder<'_> {
         match finished.context(|| cannot_write(self.path)) {
             Ok(counts) => Ok(FinishedRecording {
                 counts,
+                tops,
                 workload_status,
             }),
             Err(error) => {
@@ -293,12 +311,11 @@ impl Recorder<'_> {
 }
 
 fn inject_output(
-    env: &Env,
+    resolvers: &mut Resolvers<'_>,
     options: &RecordOptions,
     path: &Path,
     selection: Option<&Selection>,
 ) -> Result<Summary> {
-    let resolvers = &mut Resolvers::new(env);
     let injected = inject::in_place(resolvers, path, Route::Cache, selection, |_| Ok(()));
     injected.map_err(|error| {
         let output = if path.exists() { path } else { &options.output };

@@ -2,6 +2,7 @@
 //!
 //! This has a thread to itself, so that a slow scan of a process never costs samples.
 
+use super::stack_tops::StackTops;
 use super::writer::RecordingWriter;
 use crate::perfdata::record::Change;
 use crate::perfdata::{RawRecord, kind};
@@ -58,6 +59,7 @@ impl Pump {
         self,
         events: &mut EventRings,
         writer: &mut RecordingWriter,
+        tops: Option<&mut StackTops>,
         mut first_records: Vec<u8>,
         work: impl FnOnce(&dyn Fn() -> bool) -> T,
     ) -> (io::Result<RecordCounts>, T) {
@@ -66,7 +68,7 @@ impl Pump {
         std::thread::scope(|scope| {
             let thread = scope.spawn(|| {
                 writer.append(&mut first_records)?;
-                copy_records(events, writer, &wake, &stop)
+                copy_records(events, writer, tops, &wake, &stop)
             });
             let result = work(&|| thread.is_finished());
             stop.store(true, SeqCst);
@@ -83,6 +85,7 @@ impl Pump {
 fn copy_records(
     events: &mut EventRings,
     writer: &mut RecordingWriter,
+    mut tops: Option<&mut StackTops>,
     wake: &UnixStream,
     stop: &AtomicBool,
 ) -> io::Result<RecordCounts> {
@@ -94,6 +97,9 @@ fn copy_records(
         let is_last_round = stop.load(SeqCst);
         events.drain(&mut records);
         counts.add(&records);
+        if let Some(tops) = &mut tops {
+            tops.take_out(&mut records);
+        }
         if is_last_round {
             let lost = events.lost();
             if lost > counts.lost {

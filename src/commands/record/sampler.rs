@@ -35,9 +35,10 @@ impl Target {
     }
 }
 
-/// An event as the kernel has accepted it.
+/// An event that the kernel has accepted.
 pub(super) struct OpenedEvent {
     pub attr: Attr,
+    pub attr_in_file: Attr,
     pub ids: Vec<u64>,
 }
 
@@ -98,8 +99,16 @@ impl Sampler {
                 attr.0
                     .set_ksymbol(u64::from(event.kernel && self.has_bpf_records));
             }
-            let Err(error) = self.add(attr, target) else {
-                return Ok(event);
+            let error = match self.add(&mut attr, target) {
+                Ok(ids) => {
+                    self.opened.push(OpenedEvent {
+                        attr,
+                        attr_in_file: sampling.attr_in_file(attr),
+                        ids,
+                    });
+                    return Ok(event);
+                }
+                Err(error) => error,
             };
             let may_leave_out_kernel = event.kernel && event.user && !target.is_system_wide();
             match error.raw_os_error() {
@@ -117,18 +126,17 @@ impl Sampler {
         }
     }
 
-    fn add(&mut self, mut attr: Attr, target: &Target) -> io::Result<()> {
-        let ids = match target {
+    /// Opens an event, and returns its IDs.
+    fn add(&mut self, attr: &mut Attr, target: &Target) -> io::Result<Vec<u64>> {
+        match target {
             Target::Workload => {
                 attr.start_at_exec();
-                self.events.follow(attr, [THIS_THREAD])?
+                self.events.follow(*attr, [THIS_THREAD])
             }
-            Target::Threads(threads) => self.events.follow(attr, threads.iter().copied())?,
-            Target::Cgroups(directories) => self.add_to_cgroups(attr, directories)?,
-            Target::Everyone => self.events.add(attr, EventScope::Everyone)?,
-        };
-        self.opened.push(OpenedEvent { attr, ids });
-        Ok(())
+            Target::Threads(threads) => self.events.follow(*attr, threads.iter().copied()),
+            Target::Cgroups(directories) => self.add_to_cgroups(*attr, directories),
+            Target::Everyone => self.events.add(*attr, EventScope::Everyone),
+        }
     }
 
     /// A process that an engine starts in a container has mapped its files before it joins the cgroup. So the samples

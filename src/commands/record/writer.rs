@@ -34,22 +34,8 @@ pub(super) struct RecordingWriter {
 impl RecordingWriter {
     /// An earlier recording at `path` becomes `path.old`, as with perf.
     pub fn create(path: &Path, events: &[OpenedEvent]) -> io::Result<Self> {
-        let events: Vec<_> = events
-            .iter()
-            .map(|event| (event.attr.as_bytes(), event.ids.clone()))
-            .collect();
-        let (header, start) = Header::start(&events);
         let mut atomic_file = AtomicFile::beside(path)?;
-        atomic_file.file().write_all(&start)?;
-        let trailer_size = match events.first() {
-            Some((attr, _)) => Event::parse(attr).trailer_size(),
-            None => 0,
-        };
-        let mut writer = Self {
-            file: atomic_file.file().try_clone()?,
-            header,
-            trailer: vec![0; trailer_size],
-        };
+        let mut writer = Self::start(&mut atomic_file, events)?;
         // An empty round makes the file a valid recording before it gets its name.
         writer.append(&mut Vec::new())?;
         if path.is_file() {
@@ -57,6 +43,25 @@ impl RecordingWriter {
         }
         atomic_file.replace(path)?;
         Ok(writer)
+    }
+
+    /// Writes the start of a recording to a file that has no name yet.
+    pub fn start(file: &mut AtomicFile, events: &[OpenedEvent]) -> io::Result<Self> {
+        let events: Vec<_> = events
+            .iter()
+            .map(|event| (event.attr_in_file.as_bytes(), event.ids.clone()))
+            .collect();
+        let (header, start) = Header::start(&events);
+        file.file().write_all(&start)?;
+        let trailer_size = match events.first() {
+            Some((attr, _)) => Event::parse(attr).trailer_size(),
+            None => 0,
+        };
+        Ok(Self {
+            file: file.file().try_clone()?,
+            header,
+            trailer: vec![0; trailer_size],
+        })
     }
 
     /// Writes `records` as one round, and clears them. The header comes last, so that it never claims more data than
@@ -142,9 +147,11 @@ impl RecordingWriter {
             sections.push((features::BUILD_IDS, build_ids));
         }
         let cpus = online_cpus();
+        let version = [features::OUR_RECORDER, env!("CARGO_PKG_VERSION")].concat();
         for (feature, text) in [
             (features::HOSTNAME, &*boot::hostname()),
             (features::OS_RELEASE, &*boot.os_release),
+            (features::VERSION, &version),
             (features::ARCH, std::env::consts::ARCH),
         ] {
             sections.push((feature, encode_string(text.as_bytes())));

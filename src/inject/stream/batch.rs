@@ -1,6 +1,5 @@
 //! The records of a stream that are held while we plan for them.
 
-use crate::perfdata::kind;
 use crate::perfdata::reader::{Form, Item};
 use crate::perfdata::recording::Session;
 use crate::perfdata::recording::timeline::Origin;
@@ -71,9 +70,6 @@ impl Batch {
 
 fn as_sample<'a>(item: &Item<'a>, session: &'a Session) -> Option<(Sample<'a>, Origin)> {
     let record = item.record()?;
-    if record.kind() != kind::SAMPLE {
-        return None;
-    }
     let before = Origin {
         part: 0,
         position: item.position,

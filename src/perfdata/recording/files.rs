@@ -8,9 +8,9 @@ use super::timeline::Origin;
 use crate::base::error::Result;
 use crate::base::log::{self, Progress};
 use crate::base::text::count;
+use crate::perfdata::RawRecord;
 use crate::perfdata::rewrite::DataFile;
 use crate::perfdata::sample::Sample;
-use crate::perfdata::{RawRecord, kind};
 use crate::sys::blob::Blob;
 use crate::sys::{clock, fs};
 use std::io;
@@ -125,9 +125,7 @@ impl Recording {
         let mut progress = Progress::new(what, session.samples);
         let mut samples = 0u64;
         self.for_each_record(|record, origin| {
-            if record.kind() == kind::SAMPLE
-                && let Some(sample) = Sample::parse(record, &session.facts.events)
-            {
+            if let Some(sample) = Sample::parse(record, &session.facts.events) {
                 each(&sample, origin.just_before());
                 samples += 1;
                 if samples.is_multiple_of(PROGRESS_STEP) {

@@ -79,7 +79,8 @@ pub(crate) struct Subjects {
     sampled_cgroups: FxHashSet<u64>,
     /// The kernel's addresses that samples or their callers have.
     in_kernel: BTreeSet<ProcessAddr>,
-    /// The tasks that a tracepoint may name. Without a selection that is any, as the recording may be of all.
+    /// The tasks that a tracepoint may name. `None` if no event names a task, or if there is no selection, since the
+    /// recording may then be of all.
     pub own_tasks: Option<OwnTasks>,
 }
 
@@ -94,6 +95,9 @@ impl Subjects {
 
     /// Takes in what has been added to the session, whose latest samples have this `usage`.
     pub fn update(&mut self, session: &Session, usage: &Usage) {
+        if !session.facts.events.name_tasks() {
+            self.own_tasks = None;
+        }
         let timeline = &session.timeline;
         for id in timeline.space_ids().skip(self.spaces_seen) {
             if self.belongs_to_family(timeline.space(id)) {
@@ -140,13 +144,11 @@ impl Subjects {
     /// Takes in a record that [`Self::update`] has covered. Only `perf record --all-cgroups` and tracepoints need this.
     pub fn add_record(&mut self, record: RawRecord<'_>, session: &Session) {
         let events = &session.facts.events;
-        let own_tasks = self.own_tasks.as_mut().filter(|_| events.name_tasks());
+        let own_tasks = self.own_tasks.as_mut();
         if own_tasks.is_none() && self.listed_cgroups.is_empty() {
             return;
         }
-        if record.kind() == kind::SAMPLE
-            && let Some(sample) = Sample::parse(record, events)
-        {
+        if let Some(sample) = Sample::parse(record, events) {
             if let Some(own_tasks) = own_tasks {
                 own_tasks.add_sample(&sample, events);
             }

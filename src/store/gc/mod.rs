@@ -20,6 +20,7 @@ use crate::base::error::{Context, Result};
 use crate::base::id::{BuildId, Stamp};
 use crate::symbols::elf::write::SUPPLEMENT;
 use crate::sys::atomic::TEMP_PREFIX;
+use crate::sys::process::release_freed_memory;
 use crate::sys::scratch;
 use inventory::{boot_directories, files_by_hash, is_jit_directory, stored_file};
 use rules::{Inventory, Remainder, StoredFile, UnusedBoot};
@@ -47,6 +48,7 @@ pub(crate) fn prune(store: &Store, cache: Option<&PerfCache>, policy: Policy) ->
     if store.exists() {
         let _lock = store.lock_exclusive().context(|| store.failure())?;
         pruner.prune_store(store, None);
+        release_freed_memory();
     }
     pruner.prune_maps(store);
     if let Some(cache) = cache {
@@ -68,6 +70,7 @@ pub(super) fn make_room(store: &Store, need: &Need, max_size: u64) -> Result<Pru
     });
     let _lock = store.lock_exclusive().context(|| store.failure())?;
     pruner.prune_store(store, Some(need));
+    release_freed_memory();
     Ok(pruner.pruned)
 }
 

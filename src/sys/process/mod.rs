@@ -10,6 +10,6 @@ mod signals;
 
 pub(crate) use children::{command, mirror, perf};
 pub(crate) use priority::RaisedPriority;
-pub(crate) use resources::{file_limit, prepare};
+pub(crate) use resources::{file_limit, prepare, release_freed_memory};
 pub(super) use signals::before_ending;
 pub(crate) use signals::{Signals, signal};

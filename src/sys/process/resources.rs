@@ -27,6 +27,15 @@ pub(crate) fn prepare() {
     };
 }
 
+/// Gives the memory that has been freed back to the kernel. glibc otherwise keeps the most that each thread has ever used.
+pub(crate) fn release_freed_memory() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it takes no pointers, and locks the allocator itself.
+    unsafe {
+        libc::malloc_trim(0)
+    };
+}
+
 /// How many descriptors we may have.
 pub(crate) fn file_limit() -> usize {
     match getrlimit(Resource::Nofile).current {

@@ -14,7 +14,7 @@ use score::{Score, percent};
 use std::collections::BTreeSet;
 
 const PACKAGES: &str = concat!(env!("CARGO_TARGET_TMPDIR"), "/shipped");
-const SAMPLING: &str = "--no-bpf-event -e cpu-clock:u -F 1999";
+const SAMPLING: &str = "-e cpu-clock:u -F 1999";
 const SECONDS: u32 = 2;
 const SEARCH_PATH: &str = "/usr/bin:/usr/sbin:/usr/lib/postgresql/15/bin";
 /// Runs the command that follows without the debug files that happen to be installed on this machine.
@@ -25,6 +25,8 @@ const MOST_RECORDINGS: usize = 3;
 /// What the summaries have said to do so far.
 #[derive(Clone, PartialEq)]
 struct Advice {
+    /// `perf record` through the wrapper, or our own `record`.
+    uses_perf: bool,
     call_graph: String,
     /// The debug packages that they named, and that apt has or lacks.
     fetched: BTreeSet<String>,
@@ -34,6 +36,7 @@ struct Advice {
 impl Advice {
     fn none() -> Self {
         Self {
+            uses_perf: true,
             call_graph: "fp".into(),
             fetched: BTreeSet::new(),
             not_found: BTreeSet::new(),
@@ -42,6 +45,7 @@ impl Advice {
 
     /// Takes in a summary, and puts the debug packages that it names in `debug`.
     fn follow(&mut self, lab: &Lab, summary: &str) {
+        self.uses_perf &= !summary.contains("`perfmap-gen record -g`");
         let is_in_word = |c: char| c.is_ascii_alphanumeric() || "+-.,".contains(c);
         let words = summary.split(|c| !is_in_word(c));
         let words: Vec<&str> = words
@@ -117,7 +121,7 @@ impl<'a> Workload<'a> {
         }
     }
 
-    /// Makes stock.data with perf alone and perf.data through the wrapper, and returns the wrapper's summary.
+    /// Makes stock.data with perf alone and perf.data as advised, and returns our summary.
     fn record(&self, lab: &Lab, advice: &Advice) -> String {
         let options = format!("{SAMPLING} --call-graph {}", advice.call_graph);
         let debug_dir = if advice.fetched.is_empty() {
@@ -126,15 +130,20 @@ impl<'a> Workload<'a> {
             "--debug-dir debug"
         };
         let stock = format!(
-            "$PERF --buildid-dir $PWD/stock-cache record -q {options} -p {} -o stock.data -- sleep {SECONDS}",
+            "$PERF --buildid-dir $PWD/stock-cache record -q --no-bpf-event {options} -p {} -o stock.data -- sleep {SECONDS}",
             self.pids()
         );
-        let wrapper = format!(
-            "perfmap-gen perf {debug_dir} --runtime-root state --container {} record {options} -o perf.data",
+        let selector = format!(
+            "{debug_dir} --runtime-root state --container {}",
             self.container.id
         );
+        let ours = if advice.uses_perf {
+            format!("perfmap-gen perf {selector} record --no-bpf-event {options} -o perf.data")
+        } else {
+            format!("perfmap-gen record {selector} {options} -o perf.data")
+        };
         self.signal(lab, "CONT");
-        let said = lab.sh(&format!("{WITHOUT_DEBUG_FILES} {wrapper} -- {stock}"));
+        let said = lab.sh(&format!("{WITHOUT_DEBUG_FILES} {ours} -- {stock}"));
         self.signal(lab, "STOP");
         said.stderr
     }
@@ -175,7 +184,9 @@ fn measure(lab: &Lab, row: &Row) -> Outcome {
         eprint!("{}:\n{summary}", row.title);
         let earlier = advice.clone();
         advice.follow(lab, &summary);
-        if advice.call_graph == earlier.call_graph && advice.fetched == earlier.fetched {
+        if (advice.uses_perf, &advice.call_graph, &advice.fetched)
+            == (earlier.uses_perf, &earlier.call_graph, &earlier.fetched)
+        {
             break;
         }
         summary = workload.record(lab, &advice);
@@ -217,8 +228,13 @@ impl Outcome {
     }
 
     fn print_details(&self) {
+        let recorder = if self.advice.uses_perf {
+            "perf"
+        } else {
+            "perfmap-gen"
+        };
         println!(
-            "\n{}, advised to use --call-graph {}:",
+            "\n{}, advised to use {recorder} record --call-graph {}:",
             self.title, self.advice.call_graph
         );
         for (what, score) in [

@@ -35,11 +35,12 @@ fn is_whole(stack: &[Frame<'_>], truth: Option<&Truth>) -> bool {
     let (Some(truth), Some(outermost)) = (truth, stack.last()) else {
         return false;
     };
-    if let [innermost, next, ..] = stack
-        && [innermost.library, next.library] == [outermost.library; 2]
-        && truth.skips_a_caller(innermost.offset, next.offset)
-    {
-        return false;
+    for (inner, outer) in stack.iter().zip(&stack[1..]) {
+        if [inner.library, outer.library] == [outermost.library; 2]
+            && truth.skips_a_caller(inner.offset, outer.offset)
+        {
+            return false;
+        }
     }
     truth.is_start(outermost.offset)
 }

@@ -130,8 +130,7 @@ impl Truth {
         !here.contains(&name) && (is_known || !here.is_empty())
     }
 
-    /// The Go function that the frame at `caller` has called, if the call is direct and that function has a frame.
-    /// One with no frame may have jumped on to another.
+    /// The Go code that the frame at `caller` has called, if the call is direct.
     pub fn go_callee(&self, caller: u64) -> Option<u64> {
         let code = self.go_code.as_ref()?;
         // perf gives a return address as it is in a call chain, and less one where it has unwound the stack itself.
@@ -141,17 +140,25 @@ impl Truth {
                 return None;
             };
             let callee = after.checked_add_signed(i32::from_le_bytes([a, b, c, d]).into())?;
-            let start = code.get(callee as usize..)?;
-            let has_frame = GO_PROLOGUES.iter().any(|bytes| start.starts_with(bytes));
-            has_frame.then_some(callee)
+            (callee < code.len() as u64).then_some(callee)
         })
     }
 
-    /// Whether a function is missing between the two innermost frames. Go keeps frame pointers, but a function that
-    /// calls no other may have no frame, and its caller is then left out of a stack that looks whole.
-    pub fn skips_a_caller(&self, innermost: u64, next: u64) -> bool {
-        let callee = self.go_callee(next);
-        callee.is_some_and(|callee| self.names_at(callee).next() != self.names_at(innermost).next())
+    /// Whether a function is missing between two frames. Go keeps frame pointers, but some of its functions have no
+    /// frame, and the caller of such a one is left out of a stack that looks whole.
+    pub fn skips_a_caller(&self, inner: u64, outer: u64) -> bool {
+        let Some(code) = &self.go_code else {
+            return false;
+        };
+        let inner = self.names_at(inner).next();
+        let Some(callee) = self.go_callee(outer) else {
+            // Every call of this one is direct.
+            return inner == Some("runtime.systemstack");
+        };
+        // A function with no frame may have jumped on to another.
+        let start = &code[callee as usize..];
+        let has_frame = GO_PROLOGUES.iter().any(|bytes| start.starts_with(bytes));
+        has_frame && self.names_at(callee).next() != inner
     }
 
     /// Whether a stack whose outermost frame is at `offset` has reached the first function of its thread.

@@ -262,9 +262,6 @@ impl<'a> SampleFilter<'a> {
     where
         'a: 'r,
     {
-        if record.kind() != kind::SAMPLE {
-            return None;
-        }
         Sample::parse(record, &self.session.facts.events)
     }
 
