@@ -120,13 +120,7 @@ impl KnownBinary {
         }
         let closure = table.find(closure)?;
         let known = self.callers_of_switch.entry(closure.span.start);
-        *known.or_insert_with(|| {
-            let name = go_switch::enclosing_function(table.name(closure))?;
-            let mut functions = table.entries().iter();
-            let caller = functions.find(|function| table.name(function) == name)?;
-            let code = code_at(binary, caller.span.start, caller.span.len());
-            go_switch::after_only_call(&code, caller.span.start, switch.span.start)
-        })
+        *known.or_insert_with(|| go_switch::return_address(binary, switch, closure))
     }
 
     fn layout(&mut self, arch: Arch, function: &Entry) -> &FrameLayout {

@@ -16,6 +16,8 @@ const GO_STARTS: [&str; 4] = [
     "runtime.mcall",
     "runtime.morestack",
 ];
+/// These may make calls without a frame, and nothing calls them through a pointer.
+const GO_CALLED_DIRECTLY: [&str; 2] = ["runtime.systemstack", "runtime.gcWriteBarrier"];
 /// The C library's `_start` is no longer than this.
 const START_SIZE: u64 = 0x30;
 const PLT_ENTRY_SIZE: u64 = 16;
@@ -152,8 +154,11 @@ impl Truth {
         };
         let inner = self.names_at(inner).next();
         let Some(callee) = self.go_callee(outer) else {
-            // Every call of this one is direct.
-            return inner == Some("runtime.systemstack");
+            return inner.is_some_and(|name| {
+                GO_CALLED_DIRECTLY
+                    .iter()
+                    .any(|start| name.starts_with(start))
+            });
         };
         // A function with no frame may have jumped on to another.
         let start = &code[callee as usize..];
