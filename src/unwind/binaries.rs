@@ -4,7 +4,7 @@ use super::arch::Arch;
 use super::rule::Rule;
 use super::setup::FrameSetup;
 use super::tables::UnwindTables;
-use super::{go_switch, layout};
+use super::{go_frames, go_switch, layout};
 use crate::base::addr::{Address, ElfAddr, FileOffset, ProcessAddr, Span};
 use crate::base::mapping::JIT;
 use crate::perfdata::recording::frame_layout::{FrameLayout, FrameState};
@@ -138,6 +138,9 @@ impl KnownBinary {
         if layout::starts_go_stack(name) {
             return FrameLayout::throughout(FrameState::Outermost);
         }
+        if arch == Arch::X86 && go_frames::FRAMED_BY_CALLER.contains(&layout::bare(name)) {
+            return FrameLayout::throughout(FrameState::Made);
+        }
         // These runtimes leave out frames of their own on purpose. The chain goes on truly, through the user's code.
         if name.starts_with(V8_BUILTIN) || name.starts_with(PYTHON_TRAMPOLINE) {
             return FrameLayout::default();
@@ -168,7 +171,7 @@ impl KnownBinary {
         if code.is_empty() {
             by_table
         } else if by_table.is_empty() {
-            layout::from_code(arch, &code)
+            layout::from_code(arch, &code, self.is_go)
         } else {
             layout::with_arm_setup(by_table, &code)
         }

@@ -50,9 +50,8 @@ pub(super) fn check(
         // and a signal handler or a coroutine returns to code that never called it.
         let is_doubtful = matches!(state, FrameState::Unknown | FrameState::Missing);
         if previous == FrameState::Made && is_doubtful && !code.is_call(addr) {
-            let (_, callee) = frames[index - 1];
             frames.truncate(index);
-            return Some(code.cause_without_frame(callee));
+            return Some(Cut::NoFramePointer);
         }
         previous = state;
         let next = frames.get(index + 1).map(|&(_, next)| next);

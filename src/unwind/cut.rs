@@ -118,7 +118,9 @@ impl Cut {
             Self::GoRuntime => {
                 "record with `perfmap-gen record -g`, which finds the callers that perf misses in Go"
             }
-            Self::GoUnrecorded => "no way of recording gives more of Go's stacks",
+            Self::GoUnrecorded => {
+                "nothing gives more of Go's own frames; C code in the program needs DWARF stacks"
+            }
             Self::NoFramePointer => "record with --call-graph dwarf, which needs no frame pointers",
             Self::JitChain => {
                 "have the runtime keep frame pointers, as a JVM does with -XX:+PreserveFramePointer"

@@ -170,6 +170,17 @@ impl<'a> RuleFinder<'a> {
         cause
     }
 
+    /// Go lists all its functions, so no call ends at such an address. A chain has one where a signal handler or a
+    /// panic returns to a function's first instruction.
+    pub fn is_between_go_functions(&mut self, map: MapId, addr: ProcessAddr) -> bool {
+        match self.resolver.resolutions(map).at(addr) {
+            Ok((mapped, distance)) => {
+                function_at(mapped, distance).is_none() && self.known.of(mapped).is_go
+            }
+            Err(_) => false,
+        }
+    }
+
     /// The return address of the code at `addr`, if that is Go's switch to the system stack and has called `callee`.
     pub fn caller_of_switch(
         &mut self,

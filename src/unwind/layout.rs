@@ -1,6 +1,7 @@
 //! Decides where in a function the frame pointer is its own, from its unwind table or else from its instructions.
 
 use super::arch::Arch;
+use super::go_frames;
 use super::setup::{FrameSetup, epilogues, realigns_stack};
 use crate::base::proof::without_mark;
 use crate::perfdata::recording::frame_layout::{FrameLayout, FrameState};
@@ -59,7 +60,7 @@ pub(super) fn as_stack_start(layout: FrameLayout) -> FrameLayout {
 }
 
 /// The layout of a function that has no unwind entry.
-pub(super) fn from_code(arch: Arch, code: &[u8]) -> FrameLayout {
+pub(super) fn from_code(arch: Arch, code: &[u8], is_go: bool) -> FrameLayout {
     let without_frame = match arch {
         Arch::X86 => FrameState::Missing,
         Arch::Arm => FrameState::InLinkRegister,
@@ -76,10 +77,17 @@ pub(super) fn from_code(arch: Arch, code: &[u8]) -> FrameLayout {
         FrameSetup::At { end, .. } => end,
     };
     layout.set_from(made_from, FrameState::Made);
-    for epilogue in epilogues(arch, code) {
-        if epilogue.start >= made_from {
-            layout.set_from(epilogue.start, without_frame);
-            layout.set_from(epilogue.end, FrameState::Made);
+    let mut gaps = epilogues(arch, code);
+    if is_go && arch == Arch::X86 {
+        gaps.extend(go_frames::gaps(code, made_from));
+        gaps.sort_by_key(|gap| gap.start);
+    }
+    let mut passed = made_from;
+    for gap in gaps {
+        if gap.start >= passed {
+            layout.set_from(gap.start, without_frame);
+            layout.set_from(gap.end, FrameState::Made);
+            passed = gap.end;
         }
     }
     layout
@@ -114,7 +122,11 @@ mod tests {
 
     #[test]
     fn without_a_table_the_frame_lasts_from_the_prologue_to_each_epilogue() {
-        let changes = |instructions| from_code(Arch::X86, &code(instructions)).changes().to_vec();
+        let changes = |instructions| {
+            from_code(Arch::X86, &code(instructions), false)
+                .changes()
+                .to_vec()
+        };
         assert_eq!(
             changes("55 4889e5 90 5d c3 90"),
             [(0, Missing), (4, Made), (6, Missing), (7, Made)]

@@ -5,7 +5,7 @@
 //! `tables` of each. `arch` has what differs between x86-64 and arm64.
 //!
 //! **A call chain** is what the kernel found by following frame pointers. `layout` works out where in a function the
-//! frame pointer is that function's own, and `chain` ends the chain at the first frame where it is not. For our
+//! frame pointer is that function's own, with `go_frames` for Go, and `chain` ends the chain at the first frame where it is not. For our
 //! own recorder, `skipped` finds the callers that such a chain leaves out, with `go_switch` for Go's system stack.
 //!
 //! **A copy of the stack** is unwound. For each address, a `rule` says how to get from a frame there to its caller's.
@@ -21,6 +21,7 @@ mod checked;
 mod cut;
 mod finder;
 mod frame;
+mod go_frames;
 mod go_switch;
 mod layout;
 mod recent;

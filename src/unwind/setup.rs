@@ -97,8 +97,10 @@ pub(super) fn epilogues(arch: Arch, code: &[u8]) -> Vec<Range<u64>> {
         let before = without_padding(&code[..at]);
         let start = match (arch, before) {
             (Arch::Arm, _) if at.is_multiple_of(4) => at,
-            // The old Go has `add rsp, N` between the two.
-            (Arch::X86, [.., 0x48, 0x83, 0xc4, _]) => before.len() - 4,
+            // The old Go has `add rsp, N` between the two, or `sub rsp, -128`, which is shorter.
+            (Arch::X86, [.., 0x48, 0x83, 0xc4, _] | [.., 0x48, 0x83, 0xec, 0x80]) => {
+                before.len() - 4
+            }
             (Arch::X86, [.., 0x48, 0x81, 0xc4, _, _, _, _]) => before.len() - 7,
             (Arch::X86, _) if arch.ends_with_epilogue(before) => before.len(),
             _ => continue,
@@ -156,5 +158,9 @@ mod tests {
         assert_eq!(found, [1..2, 10..15]);
         let padded = epilogues(Arch::X86, &code("5d 90 c3 4883c418 90 c3"));
         assert_eq!(padded, [1..3, 3..9]);
+        assert_eq!(
+            epilogues(Arch::X86, &code("4883ec80 c3 5d c3")),
+            [0..5, 6..7]
+        );
     }
 }

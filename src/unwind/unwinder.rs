@@ -212,7 +212,11 @@ impl ChainedCode for ChainAtSample<'_, '_, '_, '_> {
     }
 
     fn is_call(&mut self, addr: ProcessAddr) -> bool {
-        self.code.caller_at(addr.0.wrapping_add(1)).is_some()
+        let Some(map) = self.code.map(addr) else {
+            return false;
+        };
+        !self.code.unwinder.finder.is_between_go_functions(map, addr)
+            && self.code.caller_at(addr.0.wrapping_add(1)).is_some()
     }
 
     fn cause_at(&mut self, addr: ProcessAddr) -> Cut {

@@ -6,6 +6,7 @@ use crate::support::records::{
     MAIN_THREAD, context, field, kind, misc, mmap_with_build_id, pipe_header, record, words,
 };
 use crate::support::{Lab, gos};
+use regex_lite::Regex;
 
 const USE_DWARF: &str = "record with --call-graph dwarf";
 
@@ -222,6 +223,28 @@ fn the_advice_for_go_gives_whole_stacks_in_its_leaves_and_on_its_system_stack() 
             share(&lab, "gcBgMarkWorker.func2", &in_collector) >= 90,
             "{go}"
         );
+    }
+}
+
+#[test]
+fn go_s_signals_and_duff_calls_skip_and_repeat_no_caller_with_the_binary_or_without() {
+    let lab = lab!("perf" "go");
+    lab.sh("cp $F/faults.go .");
+    let untrue =
+        Regex::new(r"main.outer;(\[|runtime.sig)|main.fill;main.fill|\[cut\];runtime.duff")
+            .unwrap();
+    for go in gos() {
+        lab.sh(&format!(
+            "{go} build -o app faults.go; perfmap-gen record -e cpu-clock:u -F 9999 -g -- ./app"
+        ));
+        for state in ["true", "rm -r app home"] {
+            let folded = lab.sh(&format!("{state}; perfmap-gen report --format folded"));
+            let folded = folded
+                .prints(";main.outer;main.fill")
+                .prints("runtime.sigtramp")
+                .stdout;
+            assert!(!untrue.is_match(&folded), "{go}, after {state}:\n{folded}");
+        }
     }
 }
 

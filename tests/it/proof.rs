@@ -260,6 +260,28 @@ fn a_library_that_was_swapped_while_perf_did_not_listen_does_not_lend_its_names(
 }
 
 #[test]
+fn a_library_that_perf_describes_only_at_its_end_gives_no_plain_names_to_earlier_samples() {
+    let lab = lab!("perf");
+    lab.sh(LIBRARIES);
+    lab.with_each_perf(|| {
+        let mut host = lab.start("./launch library ./a.so ./b.so");
+        let mut perf = lab.start_recording(&format!("--tail-synthesize -p {}", host.pid));
+        lab.sh("sleep 0.3");
+        host.send_line();
+        host.wait_for("ready", 2);
+        perf.stop("INT");
+        lab.sh("perfmap-gen inject -o fixed.data");
+        let script = "$PERF script -F ip,sym -i";
+        let plain = "awk 'NR <= 100 && $2 ~ /^other_/ && NF == 2 { n++ } END { print n + 0 }'";
+        assert!(lab.sh(&format!("{script} perf.data | {plain}")).number() > 50);
+        assert_eq!(
+            lab.sh(&format!("{script} fixed.data | {plain}")).number(),
+            0
+        );
+    });
+}
+
+#[test]
 fn a_stream_that_is_read_late_gets_no_names_from_a_library_that_was_overwritten_since() {
     let lab = lab!("perf");
     lab.sh(&format!(

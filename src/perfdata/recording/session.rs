@@ -33,6 +33,8 @@ pub(crate) struct Session {
     pub first_sample: Option<(SampleKey, u64)>,
     /// The place just before the first sample.
     pub before_samples: Option<Origin>,
+    /// Whether perf has described a process only after the samples, as with `--tail-synthesize`.
+    is_described_late: bool,
     /// The changes that are not on the timeline yet, each with its time.
     pending: Vec<(u64, Origin, Change)>,
 }
@@ -53,6 +55,8 @@ impl Session {
             }
         } else if let Some(change) = Change::parse(record) {
             let time = self.facts.events.time_of(record);
+            self.is_described_late |=
+                time == 0 && self.samples > 0 && matches!(change, Change::Mmap(_));
             self.pending.push((time, origin, change));
             self.widen_window(time);
         } else if record.kind() == kind::CALLCHAIN_DEFERRED {
@@ -75,8 +79,9 @@ impl Session {
     /// Puts what has been taken in on the timeline.
     pub fn settle(&mut self) {
         self.sample_counts.settle();
-        self.timeline.misses_mappings = self.facts.misses_mappings();
         let has_timestamps = self.facts.events.have_timestamps();
+        self.timeline.misses_mappings =
+            self.facts.misses_mappings() || (has_timestamps && self.is_described_late);
         self.timeline
             .extend(mem::take(&mut self.pending), has_timestamps);
     }

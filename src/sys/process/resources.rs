@@ -25,6 +25,12 @@ pub(crate) fn prepare() {
     unsafe {
         libc::mallopt(libc::M_MMAP_THRESHOLD, 1 << 20)
     };
+    // Small blocks that wait in glibc's fast bins keep a thread's heap from shrinking, even in `release_freed_memory`.
+    #[cfg(target_env = "gnu")]
+    // SAFETY: the same holds for this setting.
+    unsafe {
+        libc::mallopt(libc::M_MXFAST, 0)
+    };
 }
 
 /// Gives the memory that has been freed back to the kernel. glibc otherwise keeps the most that each thread has ever used.
