@@ -202,14 +202,34 @@ impl Text {
         Some(Self {
             name: log.name,
             bytes,
-            series: log.series,
+            series: log
+                .series
+                .into_iter()
+                .filter(|series| !series.is_empty())
+                .collect(),
             facts: log.facts,
         })
     }
 
     /// A log only grows, so two copies from different times start alike.
-    fn is_same_file(&self, other: &Self) -> bool {
+    fn starts_alike(&self, other: &Self) -> bool {
         self.bytes.starts_with(&other.bytes) || other.bytes.starts_with(&self.bytes)
+    }
+
+    /// When it was first seen, unless nothing watched it.
+    fn first_seen(&self) -> Option<i64> {
+        self.series.iter().map(|series| series[0].by).min()
+    }
+
+    /// Whether a watcher saw it take the place of a file at a time when `earlier` had been seen already.
+    fn came_after(&self, earlier: &Self) -> bool {
+        let came = self
+            .series
+            .iter()
+            .filter_map(|series| series[0].after)
+            .max();
+        came.zip(earlier.first_seen())
+            .is_some_and(|(came, seen)| seen < came)
     }
 
     fn merge(&mut self, other: Self) {
@@ -223,16 +243,28 @@ impl Text {
 
 /// Reads logs, and returns them oldest first. Those that are one file at different times become one.
 pub(super) fn read(logs: Vec<Log>) -> Vec<Text> {
+    let mut copies: Vec<Text> = logs.into_iter().filter_map(Text::read).collect();
+    copies.sort_by_key(|copy| copy.first_seen().unwrap_or(i64::MAX));
     let mut texts = Vec::<Text>::new();
-    for text in logs.into_iter().filter_map(Text::read) {
-        match texts.iter_mut().rfind(|known| known.is_same_file(&text)) {
-            Some(known) => known.merge(text),
-            None => texts.push(text),
+    for copy in copies {
+        match same_file(&mut texts, &copy) {
+            Some(known) => known.merge(copy),
+            None => texts.push(copy),
         }
     }
-    for text in &mut texts {
-        text.series.retain(|series| !series.is_empty());
-    }
-    texts.sort_by_key(|text| text.series.iter().map(|series| series[0].by).min());
+    texts.sort_by_key(Text::first_seen);
     texts
+}
+
+/// The one of the `earlier` texts that `copy` is of. A file that is written anew is another, even if it has the same bytes.
+fn same_file<'a>(earlier: &'a mut [Text], copy: &Text) -> Option<&'a mut Text> {
+    for known in earlier.iter_mut().rev() {
+        if known.starts_alike(copy) && !copy.came_after(known) {
+            return Some(known);
+        }
+        if known.name == copy.name && copy.first_seen().is_some() {
+            break;
+        }
+    }
+    None
 }

@@ -54,6 +54,11 @@ fn watch_reads_only_the_new_lines_of_a_jit_that_uses_mprotect() {
     // Meanwhile `watch` finishes what it reads only once, such as the kernel's symbols.
     let_it_grow(&jit);
     let before = io_bytes(&watch, "rchar");
+    // This is how a poll finds the map in the middle of a write: it has a new time, and still its old size.
+    lab.sh(&format!(
+        "kill -STOP {0}; touch /tmp/perf-{0}.map; sleep 0.05; kill -CONT {0}",
+        jit.pid
+    ));
     let_it_grow(&jit);
     let read = io_bytes(&watch, "rchar") - before;
     assert!(read < map_size(&jit) / 2, "it read {read} bytes");

@@ -7,6 +7,10 @@ use crate::base::limits;
 use crate::base::scan::Scan;
 use crate::runtimes::{Arrival, LogFacts};
 use crate::sys::blob::Blob;
+use crate::sys::clock::SECOND;
+
+/// On a busy machine, a writer may wait this long for a processor in the middle of a write.
+const LONGEST_WRITE: i64 = SECOND;
 
 /// A file as one poll found it.
 pub(super) struct Version {
@@ -21,6 +25,9 @@ pub(super) enum LogChange {
     Appended,
     /// Only its metadata has changed, as after `chmod` or `unlink`.
     SameContent,
+    /// It has been written to, but has the same size and ends. A write sets the file's time before its size, so one that
+    /// appends may still be under way.
+    Touched,
     /// It has been written anew, so it is another log.
     Rewritten,
 }
@@ -32,14 +39,14 @@ impl Version {
         stamp: Stamp,
         ends_at: impl FnOnce(u64) -> Option<Vec<u8>>,
     ) -> LogChange {
-        let was_written_in_place =
-            stamp.size <= self.stamp.size && stamp.modified != self.stamp.modified;
-        if was_written_in_place || ends_at(self.stamp.size).as_ref() != Some(&self.ends) {
+        if ends_at(self.stamp.size).as_ref() != Some(&self.ends) {
             LogChange::Rewritten
-        } else if stamp.size == self.stamp.size {
+        } else if stamp.size > self.stamp.size {
+            LogChange::Appended
+        } else if stamp.modified == self.stamp.modified {
             LogChange::SameContent
         } else {
-            LogChange::Appended
+            LogChange::Touched
         }
     }
 }
@@ -56,6 +63,8 @@ pub(super) struct ReadPosition {
     pub buffer_read_at: Option<i64>,
     /// How many of the file's bytes the log has.
     pub taken: u64,
+    /// The file's stamp when it was last found [touched](LogChange::Touched), and since when it has had that.
+    touched: Option<(Stamp, i64)>,
 }
 
 impl ReadPosition {
@@ -67,6 +76,7 @@ impl ReadPosition {
             unchanged_at: None,
             buffer_read_at: None,
             taken: 0,
+            touched: None,
         }
     }
 
@@ -83,6 +93,12 @@ impl ReadPosition {
         is_unchanged || self.taken > limits::TEXT_FILE
     }
 
+    /// Whether a file that is found touched at the time `now` may be about to grow. If not, it has been written anew.
+    pub fn may_be_growing(&mut self, stamp: Stamp, now: i64) -> bool {
+        let (first_stamp, since) = *self.touched.get_or_insert((stamp, now));
+        first_stamp == stamp && now < since + LONGEST_WRITE
+    }
+
     /// Takes in `piece`, which is what the file has gained in becoming `version`.
     pub fn advance(&mut self, piece: Blob, version: Version, arrival: Arrival) {
         let size = version.stamp.size;
@@ -96,6 +112,7 @@ impl ReadPosition {
         log.arrivals.push(arrival);
         self.version = Some(version);
         self.taken = size;
+        self.touched = None;
         self.pending.is_unsaved = self.has_bytes();
     }
 
@@ -209,7 +226,7 @@ mod tests {
             (stamp(150, 2), Some(b"ends"), LogChange::Appended),
             (stamp(150, 1), Some(b"ends"), LogChange::Appended),
             (stamp(100, 1), Some(b"ends"), LogChange::SameContent),
-            (stamp(100, 2), Some(b"ends"), LogChange::Rewritten),
+            (stamp(100, 2), Some(b"ends"), LogChange::Touched),
             (stamp(150, 2), Some(b"other"), LogChange::Rewritten),
             (stamp(50, 2), None, LogChange::Rewritten),
             (stamp(50, 1), None, LogChange::Rewritten),
@@ -217,6 +234,22 @@ mod tests {
         for (stamp, ends, expected) in cases {
             let change = version(100).change_to(stamp, |_| ends.map(<[u8]>::to_vec));
             assert_eq!(change, expected, "{stamp:?}");
+        }
+    }
+
+    #[test]
+    fn a_touched_file_may_be_growing_until_it_is_touched_again_or_the_write_is_overdue() {
+        for (modified, now, is_growing) in
+            [(2, 9, true), (3, 9, false), (2, 5 + LONGEST_WRITE, false)]
+        {
+            let mut position = read_up_to(100);
+            assert!(position.may_be_growing(stamp(100, 2), 5));
+            assert_eq!(
+                position.may_be_growing(stamp(100, modified), now),
+                is_growing
+            );
+            grow(&mut position, 200);
+            assert!(position.may_be_growing(stamp(200, 4), 2 * LONGEST_WRITE));
         }
     }
 

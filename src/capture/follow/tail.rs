@@ -142,7 +142,14 @@ impl Tail {
                     version.stamp = stamp;
                     return true;
                 }
-                LogChange::Rewritten => {
+                change @ (LogChange::Touched | LogChange::Rewritten) => {
+                    if change == LogChange::Touched
+                        && self.position.may_be_growing(stamp, clock::now())
+                    {
+                        // This poll does not count.
+                        self.position.polled_at = previous_poll;
+                        return true;
+                    }
                     self.position.confirm(previous_poll, clocks);
                     ended.push(self.position.start_over());
                 }

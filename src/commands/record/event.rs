@@ -19,7 +19,7 @@ const UNWIND_REGISTERS: u64 = if cfg!(target_arch = "aarch64") {
 /// The bits for BP, SP and IP in a mask of x86 registers.
 const X86_FRAME_REGISTERS: u64 = 0b111 << 6;
 /// How much of the stack comes with a call chain on x86. It is enough for the frames of most functions that call nothing.
-const STACK_TOP_BYTES: u32 = 256;
+const STACK_TOP_BYTES: u32 = 512;
 
 /// The bit for x30 in a mask of AArch64 registers.
 const AARCH64_LINK_REGISTER: u64 = 1 << 30;

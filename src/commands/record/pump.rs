@@ -108,10 +108,25 @@ fn copy_records(
             }
         }
         if !records.is_empty() {
-            writer.append(&mut records)?;
+            append_round(writer, &mut records, tops.as_deref_mut())?;
         }
         if is_last_round {
             return Ok(counts);
         }
+    }
+}
+
+/// On a full disk, the samples come before the tops of their stacks.
+fn append_round(
+    writer: &mut RecordingWriter,
+    records: &mut Vec<u8>,
+    tops: Option<&mut StackTops>,
+) -> io::Result<()> {
+    match (writer.append(records), tops) {
+        (Err(error), Some(tops)) => {
+            tops.give_up(error);
+            writer.append(records)
+        }
+        (result, _) => result,
     }
 }

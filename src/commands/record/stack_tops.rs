@@ -5,8 +5,8 @@
 
 use super::sampler::OpenedEvent;
 use super::writer::RecordingWriter;
-use crate::base::error::{Context, Result};
-use crate::base::id::Boot;
+use crate::base::error::{Context, Error, Result};
+use crate::base::id::{Boot, Inode, Stamp};
 use crate::capture::evidence::Resolvers;
 use crate::inject::write::inherit;
 use crate::perfdata::attr::Events;
@@ -21,11 +21,20 @@ use std::fs::File;
 use std::io::{self, BufReader, Read, Seek, Write};
 use std::path::Path;
 
+/// The tops are several times the size of the recording, and differ little. This is the fastest ordinary level.
+const COMPRESSION_LEVEL: i32 = 1;
+
 pub(super) struct StackTops {
     /// How the kernel lays out a sample. That is the same for all our events, so this has only the first.
     events: Events,
     /// For each sample, a size of two bytes and then the fields after its call chain. A failure does not end the recording.
-    file: io::Result<File>,
+    file: io::Result<zstd::Encoder<'static, File>>,
+    /// The recording that they are for. Another may have taken its name by the end.
+    recording: Option<Inode>,
+}
+
+fn inode_at(path: &Path) -> Option<Inode> {
+    Some(Stamp::from(&path.metadata().ok()?).inode)
 }
 
 impl StackTops {
@@ -36,7 +45,9 @@ impl StackTops {
         }
         Self {
             events,
-            file: tempfile::tempfile_in(directory_of(recording)),
+            file: tempfile::tempfile_in(directory_of(recording))
+                .and_then(|file| zstd::Encoder::new(file, COMPRESSION_LEVEL)),
+            recording: inode_at(recording),
         }
     }
 
@@ -60,8 +71,13 @@ impl StackTops {
         if let Ok(file) = &mut self.file
             && let Err(error) = file.write_all(&tops)
         {
-            self.file = Err(error);
+            self.give_up(error);
         }
+    }
+
+    /// Frees their room on the disk, and keeps no more of them.
+    pub fn give_up(&mut self, cause: io::Error) {
+        self.file = Err(cause);
     }
 
     /// Repairs the call chains of the finished recording at `path`.
@@ -72,6 +88,12 @@ impl StackTops {
         opened: &[OpenedEvent],
         boot: &Boot,
     ) -> Result<()> {
+        if inode_at(path) != self.recording {
+            return Err(Error::new(format!(
+                "{} was moved or replaced during the recording",
+                path.display()
+            )));
+        }
         let (recording, session) = Recording::open(path)?;
         let resolver = resolvers.next(&recording, session)?;
         let replaced = self.replace(&recording, &resolver, path, opened, boot);
@@ -109,8 +131,9 @@ impl StackTops {
         let ([layout], [(_, part)]) = (&self.events.list[..], &recording.parts[..]) else {
             return Ok(0);
         };
-        let mut tops = BufReader::new(self.file?);
-        tops.rewind()?;
+        let mut compressed = self.file?.finish()?;
+        compressed.rewind()?;
+        let mut tops = BufReader::new(zstd::Decoder::new(compressed)?);
         let mut callers = Callers::new(resolver);
         let mut cursor = resolver.cursor();
         let mut round = Vec::new();
