@@ -124,17 +124,26 @@ impl LogScope<'_> {
         self.last_read(text).unwrap_or(first_seen)
     }
 
+    /// Until when the first watcher of a log read it without a break.
+    pub(super) fn watched_until(&self, text: &Text) -> u64 {
+        let first = text.series.iter().min_by_key(|series| series[0].by);
+        first.and_then(|series| self.last_poll(series)).unwrap_or(0)
+    }
+
+    fn last_poll(&self, series: &[Arrival]) -> Option<u64> {
+        series
+            .iter()
+            .rev()
+            .find_map(|poll| self.arrived_after(poll))
+    }
+
     fn first_seen(&self, text: &Text) -> Option<u64> {
         let all = text.series.iter();
         all.filter_map(|series| self.arrived_by(&series[0])).min()
     }
 
     fn last_read(&self, text: &Text) -> Option<u64> {
-        let mut last_read = None;
-        for series in &text.series {
-            let mut newest_first = series.iter().rev();
-            last_read = last_read.max(newest_first.find_map(|poll| self.arrived_after(poll)));
-        }
-        last_read
+        let all = text.series.iter();
+        all.filter_map(|series| self.last_poll(series)).max()
     }
 }

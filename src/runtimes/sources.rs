@@ -68,10 +68,10 @@ fn layer_of_files(kind: LogFormat, texts: Vec<Text>, scope: &LogScope<'_>) -> Rc
             loads.extend(within_life(load, scope));
         }
     }
-    let known_until: Vec<u64> = texts.iter().map(|text| scope.known_until(text)).collect();
     if kind == LogFormat::Map {
-        allow_for_unseen_files(&mut loads, &known_until);
+        allow_for_unseen_files(&mut loads, &texts, scope);
     }
+    let known_until = texts.iter().map(|text| scope.known_until(text)).collect();
     let mut layer = Layer::empty(kind);
     layer.extend(
         texts.into_iter().map(|text| text.bytes).collect(),
@@ -81,19 +81,20 @@ fn layer_of_files(kind: LogFormat, texts: Vec<Text>, scope: &LogScope<'_>) -> Rc
     Rc::new(layer)
 }
 
-/// A runtime that writes its map anew may have written one that nobody saw. Its functions are then known only between
-/// two readings of one file.
-fn allow_for_unseen_files(loads: &mut [CodeLoad], known_until: &[u64]) {
+/// A runtime that writes its map anew may have written one that nobody saw. Its functions are then known only while
+/// a watcher had one file in sight.
+fn allow_for_unseen_files(loads: &mut [CodeLoad], texts: &[Text], scope: &LogScope<'_>) {
     let is_listed_by_runtime = |load: &CodeLoad| load.covered != NEVER;
     let mut listed = loads.iter().filter(|load| is_listed_by_runtime(load));
     let first_file = listed.next().map(|load| load.function.text);
     if listed.all(|load| Some(load.function.text) == first_file) {
         return;
     }
+    let watched_until: Vec<u64> = texts.iter().map(|text| scope.watched_until(text)).collect();
     for load in loads {
         if is_listed_by_runtime(load) {
             load.may_follow_unseen_code = true;
-            load.until = load.until.min(known_until[load.function.text as usize]);
+            load.until = load.until.min(watched_until[load.function.text as usize]);
         }
     }
 }

@@ -173,7 +173,9 @@ fn a_map_that_is_written_anew_names_only_the_times_in_which_each_version_was_see
     ] {
         let second = version(second, 20, 30, 40);
         let third = version(b"10 8 a\n", third_came, 50, 60);
-        let map = code(&[first.clone(), second, third]);
+        // A later reading finds the same bytes, perhaps after many other versions.
+        let at_end = watched("perf-1.map", &[(b"10 8 a\n", 0, 90)]);
+        let map = code(&[first.clone(), second, third, at_end]);
         assert_eq!(names(&map, 0x10, &times), expected);
     }
 }
