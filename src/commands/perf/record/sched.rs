@@ -258,16 +258,9 @@ impl<'a> SampleFilter<'a> {
         })
     }
 
-    fn parse<'r>(&self, record: RawRecord<'r>) -> Option<Sample<'r>>
-    where
-        'a: 'r,
-    {
-        Sample::parse(record, &self.session.facts.events)
-    }
-
     /// Notes what a sample shows of the task that was running.
     fn learn(&mut self, record: RawRecord<'_>) {
-        let Some(sample) = self.parse(record) else {
+        let Some(sample) = Sample::parse(record, &self.session.facts.events) else {
             return;
         };
         let Some(is_selected) = self.is_from_selection(&sample) else {
@@ -314,7 +307,7 @@ impl<'a> SampleFilter<'a> {
 
     /// A sample without what it says of other tasks, or `None` if it says nothing of a selected one.
     fn kept_sample(&self, record: RawRecord<'_>) -> Option<Vec<u8>> {
-        let sample = self.parse(record)?;
+        let sample = Sample::parse(record, &self.session.facts.events)?;
         let is_from_selection = self.is_from_selection(&sample);
         let Some(tracepoint) = self.as_tracepoint(record, &sample) else {
             return is_from_selection?.then(|| record.0.to_vec());
