@@ -52,7 +52,7 @@ impl Selection {
         selection.unfiltered.add_extension("unfiltered");
         if selection.unfiltered.exists() {
             log::warn(format!(
-                "{0} was left by a recording that did not finish, and lists other processes; it is kept as {0}.old",
+                "{0} is from a recording that has not finished, and lists other processes; it is kept as {0}.old",
                 selection.unfiltered.display()
             ));
         }
@@ -82,6 +82,18 @@ impl Selection {
         keep_earlier_recording(&destination, file)
             .and_then(|()| fs::rename(file, &destination))
             .context(|| cannot_write(&destination))
+    }
+}
+
+/// The command may fail at many points before the file is clean, as when the disk is full.
+impl Drop for Selection {
+    fn drop(&mut self) {
+        if self.unfiltered != self.output && self.unfiltered.exists() {
+            log::warn(format!(
+                "{0} lists other processes on this machine; remove it, or make a copy without them with `perfmap-gen pack -i {0}`",
+                self.unfiltered.display()
+            ));
+        }
     }
 }
 
@@ -205,7 +217,7 @@ mod tests {
         ] {
             let selection = Selection::among_all(Vec::new(), &path(output)).ok();
             assert_eq!(
-                selection.map(|selection| selection.unfiltered),
+                selection.map(|selection| selection.unfiltered.clone()),
                 unfiltered.map(path),
                 "{output}"
             );

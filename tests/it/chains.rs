@@ -62,6 +62,20 @@ fn our_recorder_gives_stock_perf_the_caller_that_a_chain_skips_and_keeps_no_stac
 }
 
 #[test]
+fn our_recorder_leaves_a_later_recording_to_the_same_name_alone() {
+    let lab = lab!("perf");
+    build(&lab, "hot", "");
+    let record = "perfmap-gen record -e cpu-clock:u -g --";
+    let second = format!("{record} ./app 100 stale; cp perf.data second.data");
+    lab.run(&format!(
+        "{record} sh -c 'until test -e perf.data; do sleep 0.01; done; {second}'"
+    ))
+    .exits(1)
+    .says("perf.data was renamed during the recording");
+    lab.sh("cmp perf.data second.data; perfmap-gen inject --in-place -i perf.data.old");
+}
+
+#[test]
 fn each_summary_gives_the_share_and_its_advice_gives_whole_stacks() {
     let lab = lab!("perf");
     build(&lab, "middle", "");

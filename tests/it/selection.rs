@@ -278,6 +278,19 @@ fn a_tracepoint_names_no_task_outside_the_selection() {
 }
 
 #[test]
+fn a_full_disk_leaves_no_recording_of_other_processes_without_a_word() {
+    let lab = lab!("root" "perf");
+    let tenants = Tenants::start(&lab, "full");
+    let selector = tenants.selector(&["a"]);
+    lab.run(&format!(
+        "mkdir small; unshare --mount sh -c 'mount -t tmpfs -o size=64k none small
+        perfmap-gen record {selector} -e cpu-clock:u -F 9999 -g --duration 5s -o small/perf.data'"
+    ))
+    .exits(1)
+    .says("small/perf.data.unfiltered lists other processes");
+}
+
+#[test]
 fn the_events_of_two_cgroups_make_one_profile() {
     let lab = lab!("root" "perf");
     let tenants = Tenants::start(&lab, "sum");

@@ -246,18 +246,27 @@ impl Recorder<'_> {
             workload::terminate(child);
         }
 
+        let has_its_name = writer.is_at(self.path);
         let finished = counts.and_then(|counts| writer.finish(&self.boot).map(|()| counts));
-        match finished.context(|| cannot_write(self.path)) {
-            Ok(counts) => Ok(FinishedRecording {
-                counts,
-                tops,
-                workload_status,
-            }),
-            Err(error) => {
-                Err(error
-                    .detail("the samples that were written before this error can still be read"))
-            }
+        let counts = finished
+            .context(|| cannot_write(self.path))
+            .map_err(|error| {
+                error.detail("the samples that were written before this error can still be read")
+            })?;
+        if !has_its_name {
+            let message = format!(
+                "{} was renamed during the recording, as by a second recording to that name",
+                self.path.display()
+            );
+            return Err(Error::new(message).help(
+                "the file is whole; run `perfmap-gen inject --in-place -i` with its new name",
+            ));
         }
+        Ok(FinishedRecording {
+            counts,
+            tops,
+            workload_status,
+        })
     }
 
     fn create_file(&self, sampler: &Sampler) -> Result<RecordingWriter> {

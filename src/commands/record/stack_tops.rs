@@ -5,8 +5,8 @@
 
 use super::sampler::OpenedEvent;
 use super::writer::RecordingWriter;
-use crate::base::error::{Context, Error, Result};
-use crate::base::id::{Boot, Inode, Stamp};
+use crate::base::error::{Context, Result};
+use crate::base::id::Boot;
 use crate::capture::evidence::Resolvers;
 use crate::inject::write::inherit;
 use crate::perfdata::attr::Events;
@@ -29,12 +29,6 @@ pub(super) struct StackTops {
     events: Events,
     /// For each sample, a size of two bytes and then the fields after its call chain. A failure does not end the recording.
     file: io::Result<zstd::Encoder<'static, File>>,
-    /// The recording that they are for. Another may have taken its name by the end.
-    recording: Option<Inode>,
-}
-
-fn inode_at(path: &Path) -> Option<Inode> {
-    Some(Stamp::from(&path.metadata().ok()?).inode)
 }
 
 impl StackTops {
@@ -47,7 +41,6 @@ impl StackTops {
             events,
             file: tempfile::tempfile_in(directory_of(recording))
                 .and_then(|file| zstd::Encoder::new(file, COMPRESSION_LEVEL)),
-            recording: inode_at(recording),
         }
     }
 
@@ -88,12 +81,6 @@ impl StackTops {
         opened: &[OpenedEvent],
         boot: &Boot,
     ) -> Result<()> {
-        if inode_at(path) != self.recording {
-            return Err(Error::new(format!(
-                "{} was moved or replaced during the recording",
-                path.display()
-            )));
-        }
         let (recording, session) = Recording::open(path)?;
         let resolver = resolvers.next(&recording, session)?;
         let replaced = self.replace(&recording, &resolver, path, opened, boot);

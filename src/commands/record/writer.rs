@@ -2,7 +2,7 @@
 
 use super::sampler::OpenedEvent;
 use crate::base::addr::{Address, FileOffset, ProcessAddr, Span};
-use crate::base::id::{Boot, Pid};
+use crate::base::id::{Boot, Pid, Stamp};
 use crate::base::text::Name;
 use crate::capture::env::Env;
 use crate::perfdata::attr::Event;
@@ -72,6 +72,14 @@ impl RecordingWriter {
         self.header.data.end = self.header.data.end.plus(records.len() as u64);
         records.clear();
         self.write_header()
+    }
+
+    /// Whether the file still has this name. Another recording may have taken it.
+    pub fn is_at(&self, path: &Path) -> bool {
+        match (self.file.metadata(), path.metadata()) {
+            (Ok(ours), Ok(named)) => Stamp::from(&ours).inode == Stamp::from(&named).inode,
+            _ => false,
+        }
     }
 
     fn write_header(&self) -> io::Result<()> {
