@@ -124,10 +124,22 @@ impl LogScope<'_> {
         self.last_read(text).unwrap_or(first_seen)
     }
 
-    /// Until when the first watcher of a log read it without a break.
+    /// Until when the first watcher of a log read it without a break. A longer file that starts alike, and that was
+    /// seen to take its place, is no break.
     pub(super) fn watched_until(&self, text: &Text) -> u64 {
-        let first = text.series.iter().min_by_key(|series| series[0].by);
-        first.and_then(|series| self.last_poll(series)).unwrap_or(0)
+        let mut all: Vec<&Vec<Arrival>> = text.series.iter().collect();
+        all.sort_by_key(|series| series[0].by);
+        let mut until = None;
+        let mut size = 0;
+        for series in all {
+            let came = self.arrived_after(&series[0]);
+            let final_size = series[series.len() - 1].end;
+            if size == 0 || (came.is_some() && final_size > size) {
+                until = until.max(self.last_poll(series));
+                size = final_size;
+            }
+        }
+        until.unwrap_or(0)
     }
 
     fn last_poll(&self, series: &[Arrival]) -> Option<u64> {

@@ -181,6 +181,19 @@ fn a_map_that_is_written_anew_names_only_the_times_in_which_each_version_was_see
 }
 
 #[test]
+fn a_longer_version_that_starts_alike_goes_on_from_the_one_before() {
+    let mut grown = watched(
+        "perf-1.map",
+        &[(b"10 8 a\n20 8 b\n", 20, 30), (b"", 40, 40)],
+    );
+    // The store keeps both versions in one file, each with its own times.
+    let first = watched("perf-1.map", &[(b"10 8 a\n", 0, 10), (b"", 20, 20)]);
+    grown.series.extend(first.series);
+    let other = watched("perf-1.map", &[(b"20 8 c\n", 40, 50), (b"", 60, 60)]);
+    assert_eq!(names(&code(&[grown, other]), 0x20, &[35, 45, 55]), "b?c");
+}
+
+#[test]
 fn two_watchers_of_one_file_add_up() {
     let early = watched("perf-1.map", &[(b"10 8 a\n", 0, 10), (b"", 30, 30)]);
     let late = watched("perf-1.map", &[(b"10 8 a\n10 8 b\n", 0, 50)]);
