@@ -371,6 +371,30 @@ impl Events {
     pub fn time_of(&self, record: RawRecord<'_>) -> u64 {
         self.trailer_field(record, TIME).unwrap_or(0)
     }
+
+    /// The ID and the timestamp of a record that the kernel wrote, if it has both.
+    pub fn source_of(&self, record: RawRecord<'_>) -> Option<(u64, u64)> {
+        let (_, event) = self.of(record)?;
+        if record.kind() >= kind::HEADER_ATTR || !event.has(ID | IDENTIFIER) || !event.has(TIME) {
+            return None;
+        }
+        let id = Fields(record.0).at(event.id_offset(record)).u64()?;
+        let time = if record.kind() == kind::SAMPLE {
+            record
+                .body()
+                .at(event.size_of(IDENTIFIER | IP | TID))
+                .u64()?
+        } else {
+            self.time_of(record)
+        };
+        (time != 0).then_some((id, time))
+    }
+
+    /// Whether the kernel counts the records that it drops, so that perf can give their total at the end.
+    pub fn count_losses(&self) -> bool {
+        let lost = abi::PERF_FORMAT_LOST as u64;
+        self.list.iter().all(|event| event.read_format & lost != 0)
+    }
 }
 
 #[cfg(test)]

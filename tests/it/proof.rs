@@ -162,6 +162,16 @@ fn a_library_whose_record_was_lost_does_not_get_the_names_of_the_one_before() {
 
 #[test]
 fn a_stream_takes_back_the_names_of_a_library_whose_successor_s_record_was_lost() {
+    swap_a_library_while_a_stream_loses_records(0);
+}
+
+/// The kernel reports a loss only with the next record on the same processor.
+#[test]
+fn a_stream_does_so_even_if_the_process_moves_and_the_loss_is_never_reported() {
+    swap_a_library_while_a_stream_loses_records(1);
+}
+
+fn swap_a_library_while_a_stream_loses_records(next_processor: u32) {
     let lab = lab!("perf");
     lab.sh(LIBRARIES);
     lab.with_each_perf(|| {
@@ -179,6 +189,7 @@ fn a_stream_takes_back_the_names_of_a_library_whose_successor_s_record_was_lost(
         lab.sh("kill -STOP $(cat perf.pid); sleep 0.3");
         host.send_line();
         host.wait_for("ready", 2);
+        lab.sh(&format!("taskset -a -p -c {next_processor} {}", host.pid));
         lab.sh("sleep 0.3; kill -CONT $(cat perf.pid); sleep 1; touch done");
         pipeline.wait();
         drop(host);

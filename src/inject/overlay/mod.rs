@@ -162,6 +162,25 @@ impl Overlays {
         self.ranges.lowered_mappings.extend(mappings);
     }
 
+    /// Has what a loss has put in doubt covered for `samples` too, although they come before `origin` in the stream.
+    pub fn take_back_before<'s>(
+        &mut self,
+        resolver: &Resolver<'_>,
+        samples: impl Iterator<Item = Sample<'s>>,
+        origin: Origin,
+    ) {
+        let mut earlier = Self::default();
+        earlier.ranges.lowered_mappings = self.ranges.lowered_mappings.clone();
+        let mut cursor = Cursor::new(resolver.timeline());
+        for mut sample in samples {
+            // Of two records with one time, perf takes the one that came first.
+            sample.time -= 1;
+            earlier.add(resolver, &sample, origin, &mut cursor, &Corrections::new());
+        }
+        self.ranges.lowered = earlier.ranges.lowered;
+        self.ranges.left_by_exec = earlier.ranges.left_by_exec;
+    }
+
     /// Notes what a sample and its callers need.
     #[inline]
     pub fn add(

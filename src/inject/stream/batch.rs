@@ -59,6 +59,12 @@ impl Batch {
         })
     }
 
+    /// The place just before its first record.
+    pub fn start(&self) -> Option<Origin> {
+        let first = self.items().find(|item| item.record().is_some())?;
+        Some(just_before(&first))
+    }
+
     /// Its samples, each with the place just before it.
     pub fn samples<'a>(
         &'a self,
@@ -70,10 +76,16 @@ impl Batch {
 
 fn as_sample<'a>(item: &Item<'a>, session: &'a Session) -> Option<(Sample<'a>, Origin)> {
     let record = item.record()?;
-    let before = Origin {
+    Some((
+        Sample::parse(record, &session.facts.events)?,
+        just_before(item),
+    ))
+}
+
+fn just_before(item: &Item<'_>) -> Origin {
+    Origin {
         part: 0,
         position: item.position,
         size: 0,
-    };
-    Some((Sample::parse(record, &session.facts.events)?, before))
+    }
 }

@@ -12,7 +12,8 @@ use crate::inject::publish::Publisher;
 use crate::inject::{self, Totals};
 use crate::perfdata::recording::Usage;
 use crate::perfdata::recording::findings::Findings;
-use crate::perfdata::recording::timeline::MapId;
+use crate::perfdata::recording::timeline::{MapId, Origin};
+use crate::perfdata::sample::Sample;
 use crate::resolve::Resolver;
 use crate::unwind::CheckedStacks;
 use rustc_hash::FxHashSet;
@@ -54,6 +55,16 @@ impl<'a> Fixer<'a> {
         self.planner.take_back(mappings);
         self.collector.take_back(mappings);
         self.overlays.take_back(mappings);
+    }
+
+    /// Does so for `samples` too, which have been planned for already, with records at `origin`.
+    pub fn take_back_before<'s>(
+        &mut self,
+        resolver: &Resolver<'_>,
+        samples: impl Iterator<Item = Sample<'s>>,
+        origin: Origin,
+    ) {
+        self.overlays.take_back_before(resolver, samples, origin);
     }
 
     /// Adds all that a batch needs to the fix, but for the records of its JIT code.

@@ -1,7 +1,9 @@
 //! Reads a stream batch by batch.
 
 use super::batch::Batch;
+use super::buffers::Buffers;
 use super::inflow::Inflow;
+use super::pace::Horizon;
 use crate::perfdata::reader::{Form, RecordReader};
 use crate::perfdata::recording::findings::Findings;
 use crate::perfdata::recording::{TracingData, restore_rest, spool};
@@ -25,6 +27,8 @@ pub(super) struct StreamInput {
     tracing_data: TracingData,
     /// Whether the stream had been rewritten before, and that has been taken back.
     is_restored: bool,
+    pub buffers: Buffers,
+    pub horizon: Horizon,
     pub has_ended: bool,
 }
 
@@ -36,6 +40,8 @@ impl StreamInput {
             inflow: records,
             tracing_data: TracingData::default(),
             is_restored: false,
+            buffers: Buffers::default(),
+            horizon: Horizon::default(),
             has_ended: false,
         }
     }
@@ -68,7 +74,12 @@ impl StreamInput {
             }
             self.tracing_data.add(item, &mut resolver.session.facts);
             if let Some(record) = item.record() {
-                resolver.session.take_in(record, 0, item.position);
+                let session = &mut resolver.session;
+                session.take_in(record, 0, item.position);
+                self.buffers.add(record, &session.facts.events);
+                if record.kind() == kind::FINISHED_ROUND {
+                    self.horizon.end_round(session.latest());
+                }
             }
             batch.push(&item);
 

@@ -2,9 +2,11 @@
 //!
 //! perf writes its records in rounds, which [`inflow`] takes off the pipe at once. [`input`] reads about one round into
 //! a [`Batch`], the [`Fixer`] plans for it as for a file, and [`output`] writes it with the edits and the names that it
-//! needs. [`pace`] says when a batch must wait for later ones, and when an ended process can be forgotten.
+//! needs. [`pace`] says when a batch must wait for later ones, and when an ended process can be forgotten. A batch also
+//! waits while [`buffers`] shows that the kernel may owe it the report of a loss.
 
 mod batch;
+mod buffers;
 mod fixer;
 mod inflow;
 mod input;
@@ -26,7 +28,7 @@ use fixer::{Fix, Fixer};
 use inflow::Inflow;
 use input::{FULL_BATCH, StreamInput};
 use output::StreamOutput;
-use pace::{EntryPace, Horizon};
+use pace::EntryPace;
 use std::io::{self, Read, Write};
 use std::ops::Range;
 use std::time::{Duration, Instant};
@@ -37,6 +39,9 @@ const GATHERING_TIME: Range<Duration> = Duration::ZERO..Duration::from_secs(1);
 
 /// How long perf's description of the running processes waits for the first record that has a time.
 const WAIT_FOR_FIRST_TIME: Duration = Duration::from_millis(10);
+
+/// A batch waits for at most this many readings to hear whether a buffer that seemed full has lost records.
+const MOST_WAITS_FOR_LOSS: u32 = 1000;
 
 /// What became of a stream that has gone through whole.
 pub(crate) enum Passed {
@@ -76,7 +81,7 @@ pub(crate) fn run(
         failure: None,
         held: Batch::default(),
         entries: EntryPace::new(Instant::now()),
-        horizon: Horizon::default(),
+        written: Batch::default(),
         gather_until: None,
         wall_offset: None,
         started: env.started,
@@ -84,15 +89,15 @@ pub(crate) fn run(
 
     let mut batch = Batch::default();
     while !stream.input.has_ended {
-        let timeline = stream.resolver.timeline();
-        let lost_before = timeline.lost_records;
-        let first_new_mapping = timeline.maps.len();
-        if let Err(error) = stream.read(&mut batch) {
+        let passed = stream.input.horizon.passed;
+        let losses = stream.resolver.timeline().losses();
+        if let Err(error) = stream.read_and_resolve(&mut batch, before_batch) {
             stream.write()?;
             return Err(cannot_read(error));
         }
-        before_batch();
-        stream.resolve(first_new_mapping, lost_before);
+        if stream.resolver.timeline().losses() != losses {
+            stream.take_names_back(&batch, passed);
+        }
         stream.plan(&batch);
         stream.held.append(&mut batch);
         if !stream.waits_for_more() {
@@ -113,8 +118,9 @@ struct Stream<'a, W: Write> {
     failure: Option<Error>,
     /// The batches that have been planned for, and not written.
     held: Batch,
+    /// Those that were written last.
+    written: Batch,
     entries: EntryPace,
-    horizon: Horizon,
     /// While JITs are being read, the next batch takes all the rounds that come by this time.
     gather_until: Option<Instant>,
     wall_offset: Option<i64>,
@@ -123,6 +129,51 @@ struct Stream<'a, W: Write> {
 }
 
 impl<W: Write> Stream<'_, W> {
+    /// Reads on until it is known whether the batch has lost records. If that takes too long, it counts as if it had.
+    fn read_and_resolve(&mut self, batch: &mut Batch, before_batch: &dyn Fn()) -> io::Result<()> {
+        for _ in 0..MOST_WAITS_FOR_LOSS {
+            let first_new_mapping = self.resolver.timeline().maps.len();
+            self.read(batch)?;
+            before_batch();
+            self.resolve(first_new_mapping);
+            if !self.may_hide_a_loss() {
+                return Ok(());
+            }
+            if self.input.has_ended || batch.size() >= FULL_BATCH {
+                break;
+            }
+        }
+        let session = &mut self.resolver.session;
+        session.timeline.note_loss(session.latest());
+        self.input.buffers.clear();
+        Ok(())
+    }
+
+    fn may_hide_a_loss(&self) -> bool {
+        let session = &self.resolver.session;
+        // At its end, perf gives the kernel's own count.
+        let is_all_reported = self.input.has_ended
+            && session.facts.events.count_losses()
+            && session.timeline.lost_samples <= session.timeline.lost_records;
+        !is_all_reported && self.input.buffers.may_hide_a_loss()
+    }
+
+    /// Lowers the names that a loss puts in doubt. perf sorts each round together with the one before it, so a record
+    /// at the start of `batch` still comes in time for the earlier samples that are later than `passed`.
+    fn take_names_back(&mut self, batch: &Batch, passed: u64) {
+        self.fixer.take_back(&self.resolver.reconsider_after_loss());
+        let Some(origin) = batch.start() else { return };
+        let session = &self.resolver.session;
+        let earlier = self
+            .written
+            .samples(session)
+            .chain(self.held.samples(session));
+        let samples = earlier
+            .map(|(sample, _)| sample)
+            .filter(|sample| sample.time > passed);
+        self.fixer.take_back_before(&self.resolver, samples, origin);
+    }
+
     fn read(&mut self, batch: &mut Batch) -> io::Result<()> {
         loop {
             self.input
@@ -146,7 +197,7 @@ impl<W: Write> Stream<'_, W> {
     }
 
     /// Finds the code of a batch's new mappings, while their processes are likely to be there.
-    fn resolve(&mut self, first_new_mapping: usize, lost_before: u64) {
+    fn resolve(&mut self, first_new_mapping: usize) {
         // A file that was written after this time is not taken for the mapped one.
         self.resolver.session.written = if self.has_no_time_yet() {
             self.started
@@ -155,9 +206,6 @@ impl<W: Write> Stream<'_, W> {
         };
         let resolver = &mut self.resolver;
         resolver.catch_up();
-        if resolver.timeline().lost_records > lost_before {
-            self.fixer.take_back(&resolver.reconsider_after_loss());
-        }
         for (index, mapped) in resolver
             .timeline()
             .maps
@@ -222,16 +270,15 @@ impl<W: Write> Stream<'_, W> {
                 self.subjects.as_ref(),
             )
             .context(cannot_write)?;
+        std::mem::swap(&mut self.held, &mut self.written);
         self.held.clear();
         self.output.put_appendix(findings).context(cannot_write)
     }
 
     fn forget_what_has_passed(&mut self) {
         forget_samples(&mut self.resolver.session);
-        if let Some((_, latest)) = self.resolver.session.window
-            && !self.input.has_ended
-        {
-            self.resolver.release_ended(self.horizon.advance(latest));
+        if !self.input.has_ended {
+            self.resolver.release_ended(self.input.horizon.passed);
             self.fixer.release(&self.resolver);
         }
     }

@@ -1,6 +1,5 @@
 //! The times at which a stream's work is done, so that its cost stays flat however long it runs.
 
-use crate::sys::clock::SECOND;
 use std::time::{Duration, Instant};
 
 const FIRST_ENTRY_PAUSE: Duration = Duration::from_millis(50);
@@ -31,17 +30,15 @@ impl EntryPace {
 /// those of the round before it, but not older than those of the round before that.
 #[derive(Default)]
 pub(super) struct Horizon {
-    /// The latest time in the stream after each of the last two batches, the earlier first.
-    latest: [u64; 2],
+    /// The latest time in the stream at the end of the last round.
+    latest: u64,
+    /// No record from before this time is still to come.
+    pub passed: u64,
 }
 
 impl Horizon {
-    /// Takes the `latest` time after another batch, and returns a time before which no record is still to come.
-    pub fn advance(&mut self, latest: u64) -> u64 {
-        let [passed, previous] = self.latest;
-        self.latest = [previous, latest];
-        // A batch may be only a part of a large round, which the margin allows for.
-        passed.saturating_sub(SECOND as u64)
+    pub fn end_round(&mut self, latest: u64) {
+        self.passed = std::mem::replace(&mut self.latest, latest);
     }
 }
 
@@ -62,10 +59,12 @@ mod tests {
     }
 
     #[test]
-    fn the_horizon_is_two_batches_and_a_second_behind() {
-        let second = SECOND as u64;
+    fn the_horizon_is_a_round_behind() {
         let mut horizon = Horizon::default();
-        let times = [10, 20, 30, 40].map(|time| horizon.advance(time * second) / second);
-        assert_eq!(times, [0, 0, 9, 19]);
+        let times = [10, 20, 30].map(|latest| {
+            horizon.end_round(latest);
+            horizon.passed
+        });
+        assert_eq!(times, [0, 10, 20]);
     }
 }

@@ -262,6 +262,14 @@ impl SampleCounts {
         self.table.counts.iter()
     }
 
+    /// All the counts, or none if their keys are coarse.
+    pub fn at_exact_addresses(&self) -> &[(SampleKey, SampleCount)] {
+        if self.table.is_coarse {
+            return &[];
+        }
+        &self.table.counts
+    }
+
     /// Offers each exact count to `take`, which says whether it was steady, and so could be taken as a whole.
     pub fn take_steady(&self, mut take: impl FnMut(&SampleKey, &SampleCount) -> bool) -> Unsteady {
         if self.table.is_coarse {

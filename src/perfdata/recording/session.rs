@@ -76,6 +76,11 @@ impl Session {
         self.window = Some((first.min(time), last.max(time)));
     }
 
+    /// The latest timestamp so far, or 0.
+    pub fn latest(&self) -> u64 {
+        self.window.map_or(0, |(_, latest)| latest)
+    }
+
     /// Puts what has been taken in on the timeline.
     pub fn settle(&mut self) {
         self.sample_counts.settle();

@@ -200,6 +200,16 @@ impl Timeline {
         behind
     }
 
+    /// Notes that records may have been dropped at any time before this one.
+    pub fn note_loss(&mut self, time: u64) {
+        self.last_loss = self.last_loss.max(Some(time));
+    }
+
+    /// A value that changes with each news of a loss.
+    pub fn losses(&self) -> impl PartialEq + use<> {
+        (self.last_loss, self.lost_records, self.lost_samples)
+    }
+
     /// The kernel reports a loss with the next record that fits, so a buffer's last loss may show only in perf's own
     /// count. But that count also has a few samples where no buffer was ever full.
     pub fn may_have_lost_records_after(&self, time: u64) -> bool {
@@ -360,7 +370,7 @@ impl Timeline {
             }
             Change::Lost(count) => {
                 self.lost_records = self.lost_records.saturating_add(count);
-                self.last_loss = self.last_loss.max(Some(time));
+                self.note_loss(time);
             }
             Change::LostSamples(count) => {
                 self.lost_samples = self.lost_samples.saturating_add(count);

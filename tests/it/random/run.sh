@@ -23,9 +23,6 @@ change_files() {
 prepare_workload() {
   local command="./app0 $WORKLOAD"
   if ! $RANDOMIZES_ADDRESSES; then command="setarch -R $command"; fi
-  # The kernel reports a loss only with the next record on the same processor. A process that moves to another may
-  # have samples before that, and a stream cannot take their names back. The manual lists this limit.
-  if $LOSES_RECORDS && [[ $ROUTE = *Pipe ]]; then command="taskset -c 0 $command"; fi
   case $PLACE in
     Host) command="env -C app $command" ;;
     Container)
