@@ -27,6 +27,7 @@ pub(crate) struct JitCode {
 }
 
 /// A parent's code, which a child has as it was at the fork.
+#[derive(Clone)]
 pub(crate) struct Inherited {
     pub code: Rc<JitCode>,
     /// The earliest and the latest that the fork can have been.

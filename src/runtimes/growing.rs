@@ -6,7 +6,7 @@
 use super::layer::Layer;
 use super::log::{Log, LogFormat, Text};
 use super::map;
-use super::scope::LogScope;
+use super::scope::{Delivery, LogScope};
 use super::sources::{whole_until, within_life};
 use crate::base::limits;
 use std::ops::Range;
@@ -21,6 +21,7 @@ pub(super) struct MapProgress {
     end_of_lines: usize,
     stale: u64,
     life: Range<u64>,
+    delivery: Delivery,
 }
 
 impl MapProgress {
@@ -35,6 +36,7 @@ impl MapProgress {
             end_of_lines: map::end_of_lines(text),
             stale: text.facts.stale,
             life: scope.life.clone(),
+            delivery: scope.delivery,
         })
     }
 }
@@ -73,7 +75,10 @@ impl GrowingMaps {
             let Some(now) = MapProgress::of(std::slice::from_ref(&text), scope) else {
                 continue;
             };
-            if now.stale != progress.stale || now.life != progress.life {
+            if now.stale != progress.stale
+                || now.life != progress.life
+                || now.delivery != progress.delivery
+            {
                 continue;
             }
 

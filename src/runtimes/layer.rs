@@ -83,6 +83,11 @@ impl Owner {
         matches!(self, Self::Function(function, _) if function.is_proven)
     }
 
+    /// Whether it is a function that was running before a map had its line.
+    pub fn is_listed_late_in_map(&self) -> bool {
+        matches!(self, Self::Function(function, LoadPhase::Backdated) if function.kind() == LogFormat::Map)
+    }
+
     pub(super) fn is_backdated(&self) -> bool {
         self.phase() == LoadPhase::Backdated
     }

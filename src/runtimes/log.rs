@@ -211,6 +211,11 @@ impl Text {
         })
     }
 
+    /// Whether it is a map that a runtime has written, and not a file from the user.
+    pub fn is_runtime_s_map(&self) -> bool {
+        self.name.starts_with("perf-")
+    }
+
     /// A log only grows, so two copies from different times start alike.
     fn starts_alike(&self, other: &Self) -> bool {
         self.bytes.starts_with(&other.bytes) || other.bytes.starts_with(&self.bytes)

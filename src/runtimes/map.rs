@@ -2,7 +2,7 @@
 
 use super::load::{CodeLoad, ListedFunction, NEVER, byte_range};
 use super::log::Text;
-use super::scope::LogScope;
+use super::scope::{Delivery, LogScope};
 use crate::symbols::map_file::{self, MapLine};
 
 /// The lines from the offset `from` on. `previous_held_at` is the last time at which an earlier file of this name is
@@ -19,16 +19,50 @@ pub(super) fn loads(
         .bytes
         .get(start..end_of_lines(text))
         .unwrap_or_default();
-    map_file::lines(lines)
+    let mut loads: Vec<CodeLoad> = map_file::lines(lines)
         .flatten()
         .map(|line| load_of(line, text, scope, previous_held_at))
-        .collect()
+        .collect();
+    for together in loads.chunk_by_mut(|one, next| one.by == next.by) {
+        let was_seen_to_come = together[0].after > previous_held_at;
+        if was_seen_to_come
+            && (scope.delivery == Delivery::HeldBack || has_rivals(together, text, scope))
+        {
+            for load in together {
+                allow_for_delay(load, text, scope, previous_held_at);
+            }
+        }
+    }
+    loads
+}
+
+/// Whether two of the lines that came together give other names to one piece of sampled code. The runtime had no
+/// reason to list the first just as it replaced it, so it has probably kept both for a while.
+fn has_rivals(together: &[CodeLoad], text: &Text, scope: &LogScope<'_>) -> bool {
+    let mut functions: Vec<&ListedFunction> = together.iter().map(|load| &load.function).collect();
+    functions.sort_unstable_by_key(|function| function.span.start);
+    let name = |function: &ListedFunction| {
+        &text.bytes[function.name.start as usize..function.name.end as usize]
+    };
+    functions.windows(2).any(|pair| {
+        pair[0].span.intersect(pair[1].span).is_some()
+            && name(pair[0]) != name(pair[1])
+            && ((scope.is_sampled)(pair[0].span) || (scope.is_sampled)(pair[1].span))
+    })
+}
+
+/// A line that was held back may be as old as the write before it. Its name is proven only once it has come.
+fn allow_for_delay(load: &mut CodeLoad, text: &Text, scope: &LogScope<'_>, previous_held_at: u64) {
+    let line_end = load.function.name.end as usize;
+    let held = scope.written(text, line_end, |_| false);
+    load.covered.start = load.after;
+    load.after = held.start.max(previous_held_at).min(load.after);
 }
 
 /// Where the last complete line ends.
 pub(super) fn end_of_lines(text: &Text) -> usize {
     // A runtime may be in the middle of its last line. A file from the user may just lack a newline.
-    if text.name.starts_with("perf-") {
+    if text.is_runtime_s_map() {
         memchr::memrchr(b'\n', &text.bytes).unwrap_or(0)
     } else {
         text.bytes.len()

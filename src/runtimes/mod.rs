@@ -36,4 +36,4 @@ pub(crate) use code::{Inherited, JitCode};
 pub(crate) use growing::GrowingMaps;
 pub(crate) use layer::{FunctionRef, Owner};
 pub(crate) use log::{Arrival, Growing, Log, LogFacts, LogFormat};
-pub(crate) use scope::{Completeness, LogScope};
+pub(crate) use scope::{Completeness, Delivery, LogScope};

@@ -1,6 +1,7 @@
 //! Relates the times at which a log was read to the clock of a recording.
 
 use super::log::{Arrival, Text};
+use crate::base::addr::{ProcessAddr, Span};
 use crate::base::scan::Scan;
 use crate::symbols::demangle::Demangle;
 use std::ops::Range;
@@ -15,11 +16,24 @@ pub(crate) enum Completeness {
     Partial,
 }
 
+/// When a runtime writes a line to its map.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) enum Delivery {
+    /// Before it runs the function, unless a write shows otherwise.
+    #[default]
+    Prompt,
+    /// With its next write, which may be at any later time.
+    HeldBack,
+}
+
 /// The recording and the address space that logs are read for.
 pub(crate) struct LogScope<'a> {
     /// The life of the address space. A process keeps its logs across an exec.
     pub life: Range<u64>,
     pub listing: Completeness,
+    pub delivery: Delivery,
+    /// Whether any sample is in a range of addresses.
+    pub is_sampled: &'a dyn Fn(Span<ProcessAddr>) -> bool,
     /// The time of the samples, if the writer may be taken to have had our clock.
     pub samples: Bounds,
     pub has_stacks: bool,
@@ -35,6 +49,8 @@ impl LogScope<'static> {
     pub const NOW: Self = Self {
         life: 0..u64::MAX,
         listing: Completeness::Complete,
+        delivery: Delivery::Prompt,
+        is_sampled: &|_| false,
         samples: None,
         has_stacks: false,
         demangle: Demangle::Short,
@@ -118,10 +134,24 @@ impl LogScope<'_> {
         if first_seen > self.life.end {
             return 0;
         }
+        if self.may_hold_lines_back(text) {
+            let last_write = self.written(text, text.bytes.len(), |_| true);
+            // What was there when the file was first seen has only the file's own time.
+            return match last_write.start {
+                0 => last_write.end,
+                earliest => earliest,
+            };
+        }
         if text.facts.is_final {
             return u64::MAX;
         }
         self.last_read(text).unwrap_or(first_seen)
+    }
+
+    /// Whether the writer of a map may have had more lines since its last write. A full buffer ends in the middle of one.
+    fn may_hold_lines_back(&self, text: &Text) -> bool {
+        text.is_runtime_s_map()
+            && (self.delivery == Delivery::HeldBack || !text.bytes.ends_with(b"\n"))
     }
 
     /// Until when the first watcher of a log read it without a break. A longer file that starts alike, and that was

@@ -55,6 +55,19 @@ fn each_way_to_list_code_in_a_container_that_is_gone() {
 }
 
 #[test]
+fn a_line_that_was_held_back_does_not_leave_its_samples_to_the_function_before() {
+    let Some(lab) = reuse_lab() else { return };
+    let workload = format!("{BOXED} sh -c \"$PWD/reuse late 1500 > /dev/null\"");
+    lab.with_each_perf(|| {
+        record_and_score(&lab, "", &workload).assert(0.0);
+        lab.sh(&format!(
+            "perfmap-gen perf record $SAMPLING -m 1 -o - -- {workload} > perf.data"
+        ));
+        lab.score_by_address("").assert(0.0);
+    });
+}
+
+#[test]
 fn a_jitdump_is_known_by_its_content_whatever_it_is_called() {
     let lab = lab!("root" "perf");
     let keep_header_in_buffer = r"s/^  fflush(list);//";

@@ -4,9 +4,10 @@
 //! its own when a sample first meets it, and is then like any mapping.
 //!
 //! [`sources`] and [`left`] find the logs that speak of an address space. `runtimes` works out from those which
-//! function was where, and when. [`advice`] says what to do if there are none.
+//! function was where, and when, once [`late`] has said whether a map's lines came in time. [`advice`] says what to do if there are none.
 
 mod advice;
+mod late;
 mod left;
 mod sources;
 
@@ -67,6 +68,8 @@ pub(super) struct Jits {
     brought_listed_code: RefCell<FxHashMap<(AddressSpaceId, MapId), bool>>,
     advice: RefCell<FxHashMap<AddressSpaceId, advice::Advice>>,
     perf_may_misread_map: RefCell<FxHashMap<AddressSpaceId, bool>>,
+    first_runs: OnceCell<late::FirstRuns>,
+    lateness: RefCell<FxHashMap<AddressSpaceId, late::Lateness>>,
     /// A stream's last samples come after their process has gone, so these stay until it is released.
     snapshots: RefCell<FxHashMap<AddressSpaceId, Vec<Rc<IndexedSnapshot>>>>,
     maps: RefCell<ReadMaps>,
@@ -77,7 +80,7 @@ pub(super) struct Jits {
 pub(crate) struct ReadMaps(FxHashMap<MapWriter, GrowingMaps>);
 
 /// One program of one process, with the clock that its lines' times were converted to.
-#[derive(PartialEq, Eq, Hash)]
+#[derive(Clone, PartialEq, Eq, Hash)]
 struct MapWriter {
     process: ProcessId,
     boot: String,
@@ -91,12 +94,14 @@ impl Jits {
         *self = Self {
             snapshots: std::mem::take(&mut self.snapshots),
             maps: std::mem::take(&mut self.maps),
+            lateness: std::mem::take(&mut self.lateness),
             ..Self::default()
         };
     }
 
     /// Drops what was kept for an address space that has ended.
     pub fn release(&mut self, space: AddressSpaceId, since: u64) {
+        self.lateness.get_mut().remove(&space);
         for snapshot in self.snapshots.get_mut().remove(&space).unwrap_or_default() {
             let maps = &mut self.maps.get_mut().0;
             maps.retain(|writer, _| writer.process != snapshot.process.id || writer.since != since);

@@ -1,6 +1,7 @@
 //! Which logs speak of which address space: its own, those of the processes that forked it, and its sandbox's.
 
 use super::MapWriter;
+use super::late::{FirstRun, any_is_in};
 use crate::base::id::{Pid, ProcessId};
 use crate::base::mapping::is_jit_marker;
 use crate::base::scan::Scan;
@@ -10,7 +11,7 @@ use crate::resolve::Resolver;
 use crate::resolve::clocks::Moment;
 use crate::resolve::evidence::SnapshotSource;
 use crate::resolve::indexed::IndexedSnapshot;
-use crate::runtimes::{Completeness, Inherited, JitCode, Log, LogScope};
+use crate::runtimes::{Completeness, Delivery, Inherited, JitCode, Log, LogFormat, LogScope};
 use crate::sys::clock::ticks_to_nanos;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
@@ -21,6 +22,7 @@ const MOST_FORKS: usize = 7;
 const ALWAYS: Range<u64> = 0..u64::MAX;
 
 /// The process that wrote some logs.
+#[derive(Clone)]
 struct LogWriter {
     /// The life of its address space. A process keeps its logs across an exec.
     life: Range<u64>,
@@ -94,7 +96,7 @@ impl Resolver<'_> {
             inherited,
             identity: self.map_writer(id, &snapshots),
         };
-        self.read(logs, writer)
+        self.read_with_samples(id, logs, writer)
     }
 
     /// Two processes in pid namespaces of their own may have one pid and one /tmp, and so append to one log. Without
@@ -216,7 +218,7 @@ impl Resolver<'_> {
             inherited,
             identity: None,
         };
-        let code = self.read(logs, writer);
+        let code = self.read(logs, writer, Delivery::Prompt, &[]);
         let mut known = self.jits.of_ancestors.borrow_mut();
         known.insert(ancestor, code.clone());
         code
@@ -257,10 +259,42 @@ impl Resolver<'_> {
             inherited: None,
             identity: self.map_writer(id, &snapshots),
         };
-        self.read(logs, writer)
+        self.read_with_samples(id, logs, writer)
     }
 
-    fn read(&self, logs: Vec<Log>, writer: LogWriter) -> Option<Rc<JitCode>> {
+    /// Reads the logs of an address space, and once more if its samples then show that lines were held back.
+    fn read_with_samples(
+        &self,
+        space: AddressSpaceId,
+        logs: Vec<Log>,
+        writer: LogWriter,
+    ) -> Option<Rc<JitCode>> {
+        if !logs
+            .iter()
+            .any(|log| LogFormat::of(&log.name) == LogFormat::Map)
+        {
+            return self.read(logs, writer, Delivery::Prompt, &[]);
+        }
+        let runs = self.first_runs(space);
+        let mut all = self.jits.lateness.borrow_mut();
+        let lateness = all.entry(space).or_default();
+        if lateness.delivery == Delivery::Prompt {
+            let code = self.read(logs.clone(), writer.clone(), Delivery::Prompt, runs)?;
+            lateness.add(runs, &code);
+            if lateness.delivery == Delivery::Prompt {
+                return Some(code);
+            }
+        }
+        self.read(logs, writer, Delivery::HeldBack, runs)
+    }
+
+    fn read(
+        &self,
+        logs: Vec<Log>,
+        writer: LogWriter,
+        delivery: Delivery,
+        runs: &[FirstRun],
+    ) -> Option<Rc<JitCode>> {
         // Without timestamps, no time of a log can be compared with a sample's.
         let window = self.session.window;
         let of_ours = |scan: &Scan, time: i64| {
@@ -274,6 +308,8 @@ impl Resolver<'_> {
         let scope = LogScope {
             life: writer.life,
             listing: writer.listing,
+            delivery,
+            is_sampled: &|span| any_is_in(runs, span),
             samples: match window {
                 Some((first, last)) if writer.has_our_clock => Some(first..last),
                 _ => None,

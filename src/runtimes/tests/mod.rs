@@ -111,11 +111,39 @@ fn a_line_holds_from_when_it_was_seen_until_the_next_may_have_come() {
             (b"10 4 b\n20 4 c\n10 4 torn", 50, 60),
         ],
     )]);
-    assert_eq!(names(&map, 0x10, &[5, 15, 25, 35, 45, 55, 65]), "Aaa???b");
+    // The last write was of a full buffer, so more lines may have been made since.
+    assert_eq!(names(&map, 0x10, &[5, 15, 25, 35, 45, 55, 65]), "Aaa???B");
     assert_eq!(
         [0x14, 0x18, 0x20].map(|addr| names(&map, addr, &[5, 65])),
-        ["Aa", "--", "Cc"]
+        ["AA", "--", "CC"]
     );
+}
+
+#[test]
+fn a_line_that_may_have_been_held_back_is_as_old_as_the_write_before_it() {
+    let held_back = LogScope {
+        delivery: Delivery::HeldBack,
+        ..SCOPE
+    };
+    let sampled = LogScope {
+        is_sampled: &|span| span.contains(ProcessAddr(0x20)),
+        ..SCOPE
+    };
+    let cases: [(&[u8], _, _); 5] = [
+        (b"10 8 b\n20 8 c\n", &sampled, "aaa?b"),
+        (b"10 8 b\n20 8 c\n", &held_back, "a???B"),
+        // Two functions came at once for one address.
+        (b"10 8 b\n20 8 c\n20 8 d\n", &sampled, "a???b"),
+        (b"10 8 b\n20 8 c\n20 8 c\n", &sampled, "aaa?b"),
+        // V8 gives some bytecode two names, and no sample is in that.
+        (b"10 8 b\n30 8 c\n30 8 d\n", &sampled, "aaa?b"),
+    ];
+    for (lines, scope, expected) in cases {
+        let parts: [(&[u8], _, _); 3] =
+            [(b"10 8 a\n", 0, 10), (b"40 8 e\n", 20, 30), (lines, 40, 50)];
+        let map = JitCode::new(vec![watched("perf-1.map", &parts)], scope, None).unwrap();
+        assert_eq!(names(&map, 0x10, &[15, 25, 35, 45, 55]), expected);
+    }
 }
 
 #[test]

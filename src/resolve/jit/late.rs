@@ -1,0 +1,91 @@
+//! Whether a runtime holds the lines of its map back, as by flushing them on a timer.
+//!
+//! Its map then looks like that of one which compiles in bursts. The samples tell the two apart: they show code
+//! running before its line was written.
+
+use crate::base::addr::{ProcessAddr, Span};
+use crate::base::lifetime::Lifetime;
+use crate::base::mapping::Backing;
+use crate::perfdata::CpuMode;
+use crate::perfdata::recording::Cursor;
+use crate::perfdata::recording::timeline::AddressSpaceId;
+use crate::resolve::Resolver;
+use crate::runtimes::{Delivery, JitCode, Owner};
+use rustc_hash::FxHashMap;
+
+/// A stream keeps this many samples of a process that have no line yet.
+const MOST_UNLISTED: usize = 64;
+
+/// The earliest sample at an address.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct FirstRun {
+    addr: ProcessAddr,
+    time: u64,
+}
+
+/// For each address space, its first runs outside any file, in the order of their addresses.
+pub(super) type FirstRuns = FxHashMap<AddressSpaceId, Vec<FirstRun>>;
+
+/// What the samples of one address space have shown. A stream keeps it from one batch to the next.
+#[derive(Default)]
+pub(super) struct Lateness {
+    pub delivery: Delivery,
+    unlisted: Vec<FirstRun>,
+}
+
+impl Lateness {
+    pub fn add(&mut self, runs: &[FirstRun], code: &JitCode) {
+        let earlier = std::mem::take(&mut self.unlisted);
+        // The last answer, which most of the next addresses share.
+        let mut known = None;
+        for &run in runs.iter().chain(&earlier) {
+            known.take_if(|known: &mut Lifetime<Owner>| {
+                !known.span.contains(run.addr) || !known.during.contains(&run.time)
+            });
+            let found = known.get_or_insert_with(|| code.at(run.addr, run.time));
+            match &found.owner {
+                Some(owner) if owner.is_listed_late_in_map() => self.delivery = Delivery::HeldBack,
+                None if self.unlisted.len() < MOST_UNLISTED => self.unlisted.push(run),
+                _ => {}
+            }
+        }
+    }
+}
+
+pub(super) fn any_is_in(runs: &[FirstRun], span: Span<ProcessAddr>) -> bool {
+    let first = runs.partition_point(|run| run.addr < span.start);
+    runs.get(first).is_some_and(|run| span.contains(run.addr))
+}
+
+impl Resolver<'_> {
+    pub(super) fn first_runs(&self, space: AddressSpaceId) -> &[FirstRun] {
+        let all = self.jits.first_runs.get_or_init(|| self.find_first_runs());
+        all.get(&space).map_or(&[], Vec::as_slice)
+    }
+
+    fn find_first_runs(&self) -> FirstRuns {
+        let timeline = self.timeline();
+        let mut is_outside_files = Vec::with_capacity(timeline.maps.len());
+        for mapped in &timeline.maps {
+            let backing = mapped.record.backing();
+            is_outside_files.push(matches!(backing, Backing::Anonymous | Backing::Pool));
+        }
+        let mut cursor = Cursor::new(timeline);
+        let mut all = FirstRuns::default();
+        for (key, count) in self.session.sample_counts.at_exact_addresses() {
+            if key.mode == CpuMode::User
+                && let Some(space) = cursor.space(key.pid, count.first)
+                && let Some(map) = cursor.map(space, key.addr, count.first)
+                && is_outside_files[map.0 as usize]
+            {
+                let owner = timeline.space(space).leader.unwrap_or(space);
+                all.entry(owner).or_default().push(FirstRun {
+                    addr: key.addr,
+                    time: count.first,
+                });
+            }
+        }
+        all.values_mut().for_each(|runs| runs.sort_unstable());
+        all
+    }
+}
