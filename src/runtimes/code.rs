@@ -121,6 +121,12 @@ impl JitCode {
         layers.any(|layer| layer.lists_any(span, since))
     }
 
+    /// Whether the process's map got its first line for `addr` only after `time`.
+    pub fn maps_only_later(&self, addr: ProcessAddr, time: u64) -> bool {
+        let mut layers = self.layers.iter();
+        layers.any(|layer| layer.kind == LogFormat::Map && layer.lists_only_later(addr, time))
+    }
+
     /// What was at `addr` at `time`, with the addresses and times around that have the same answer.
     pub fn at(&self, addr: ProcessAddr, time: u64) -> Lifetime<Owner> {
         let mut found = self.own_at(addr, time);

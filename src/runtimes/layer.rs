@@ -83,9 +83,9 @@ impl Owner {
         matches!(self, Self::Function(function, _) if function.is_proven)
     }
 
-    /// Whether it is a function that was running before a map had its line.
-    pub fn is_listed_late_in_map(&self) -> bool {
-        matches!(self, Self::Function(function, LoadPhase::Backdated) if function.kind() == LogFormat::Map)
+    /// Whether it is one function, which may have been listed by then.
+    pub fn is_listed(&self) -> bool {
+        matches!(self, Self::Function(..)) && !self.is_backdated()
     }
 
     pub(super) fn is_backdated(&self) -> bool {
@@ -229,6 +229,12 @@ impl Layer {
     pub fn lists_any(&self, span: Span<ProcessAddr>, since: u64) -> bool {
         let mut latest = self.lifetimes.latest(span);
         latest.any(|(_, occupant)| self.load(occupant.load).by >= since)
+    }
+
+    /// Whether nothing had been listed at `addr` by `time`, and something was later.
+    pub fn lists_only_later(&self, addr: ProcessAddr, time: u64) -> bool {
+        let indexed = self.lifetimes.at(addr, time);
+        indexed.owner.is_none() && indexed.during.end < u64::MAX
     }
 
     /// What was at `addr` at `time`, with the addresses and times around that have the same answer.

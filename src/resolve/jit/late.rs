@@ -44,7 +44,11 @@ impl Lateness {
             });
             let found = known.get_or_insert_with(|| code.at(run.addr, run.time));
             match &found.owner {
-                Some(owner) if owner.is_listed_late_in_map() => self.delivery = Delivery::HeldBack,
+                Some(owner) if owner.is_listed() => {}
+                Some(_) if code.maps_only_later(run.addr, run.time) => {
+                    self.delivery = Delivery::HeldBack;
+                    return;
+                }
                 None if self.unlisted.len() < MOST_UNLISTED => self.unlisted.push(run),
                 _ => {}
             }
