@@ -4,6 +4,7 @@ use super::engine::{Candidate, CandidateKey};
 use super::pending::PendingLog;
 use super::places::{LogFile, Places};
 use super::tail::Tail;
+use super::turnover::QUICK_POLL;
 use super::unsaved::{Failure, LogPart};
 use super::walks::Walks;
 use super::{guests, stdio};
@@ -19,7 +20,7 @@ use crate::runtimes::{Log, LogFormat};
 use crate::store::EXCLUSION;
 use crate::sys::clock::{self, SECOND};
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 /// A sandbox may have many guests, and each log takes a descriptor.
 const MOST_LOGS: usize = 256;
@@ -164,9 +165,10 @@ impl Follower {
         has_changed
     }
 
-    /// Whether it matters to a millisecond when the next lines of its logs come.
-    pub fn is_urgent(&self) -> bool {
-        self.tails.iter().any(Tail::is_urgent)
+    /// How often its logs must be polled, so that few samples fall between two polls that differ.
+    pub fn poll_interval(&self) -> Duration {
+        let intervals = self.tails.iter().map(Tail::poll_interval);
+        intervals.min().unwrap_or(QUICK_POLL)
     }
 
     /// Opens the logs that are there now, and ends those that have been deleted.

@@ -24,5 +24,5 @@ mod walks;
 
 pub(crate) use follower::Follower;
 pub(crate) use followers::{Followers, with_jit, with_lasting_jit};
-pub(crate) use turnover::SHORT_LIFE;
+pub(crate) use turnover::QUICK_POLL;
 pub(crate) use unsaved::{LogPart, UnsavedLogs};

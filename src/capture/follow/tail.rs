@@ -3,7 +3,7 @@
 use super::pending::PendingLog;
 use super::position::{LogChange, ReadPosition, Version};
 use super::stdio::Buffer;
-use super::turnover::Turnover;
+use super::turnover::{QUICK_POLL, Turnover};
 use crate::base::id::Stamp;
 use crate::base::scan::Scan;
 use crate::base::{limits, log};
@@ -14,7 +14,7 @@ use crate::symbols::map_file;
 use crate::sys::blob::Blob;
 use crate::sys::clock;
 use std::os::unix::fs::MetadataExt;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 /// How much is compared at each end of a file, to tell that it has only grown.
 const END_SIZE: u64 = 1024;
@@ -74,12 +74,11 @@ impl Tail {
         LogFormat::of(self.name())
     }
 
-    /// Whether it matters to a millisecond when the file's next bytes come.
-    pub fn is_urgent(&self) -> bool {
+    pub fn poll_interval(&self) -> Duration {
         match self.kind() {
-            LogFormat::Map => self.turnover.is_quick(Instant::now()),
+            LogFormat::Map => self.turnover.poll_interval(Instant::now()),
             // The arrival of a jitdump's records relates its clock to ours.
-            _ => true,
+            _ => QUICK_POLL,
         }
     }
 

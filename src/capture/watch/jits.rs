@@ -4,7 +4,7 @@ use super::WHILE_RECORDING;
 use super::log_saver::LogJob;
 use crate::base::id::ProcessId;
 
-use crate::capture::follow::{Follower, Followers, SHORT_LIFE};
+use crate::capture::follow::{Follower, Followers, QUICK_POLL};
 use crate::capture::scan::ProcessScan;
 use crate::sys::deadline::paced;
 use crate::sys::process::RaisedPriority;
@@ -19,7 +19,6 @@ pub(super) enum JitJob {
     Flush(Sender<()>),
 }
 
-const SHORTEST_POLL: Duration = Duration::from_millis(1);
 const SHORTEST_SEARCH: Duration = Duration::from_millis(20);
 const LONGEST_REST: Duration = Duration::from_secs(30);
 const LONGEST_BETWEEN_WALKS: Duration = Duration::from_secs(3600);
@@ -189,22 +188,27 @@ impl JitWorker {
             due.find_guests = Some(due.may_find_guests);
         }
         let shortest = self.shortest_poll(follower);
-        due.poll = if !follower.has_files() {
-            due.search
-        } else if has_changed {
-            now + shortest
+        let pause = if has_changed {
+            shortest
         } else {
-            now + pause.clamp(shortest, (self.interval / 50).max(shortest))
+            pause.clamp(shortest, (self.interval / 50).max(shortest))
+        };
+        // A search polls too, so one that is nearly due saves a wake-up.
+        let can_wait_for_search = !follower.has_files() || due.search < now + pause + pause / 4;
+        due.poll = if can_wait_for_search {
+            due.search
+        } else {
+            now + pause
         };
         FollowerState::Following
     }
 
     /// Waking every millisecond takes up to 5% of a core. A sidecar does that only while it gains many names by it.
     fn shortest_poll(&self, follower: &Follower) -> Duration {
-        if self.interval <= WHILE_RECORDING || follower.is_urgent() {
-            SHORTEST_POLL
+        if self.interval <= WHILE_RECORDING {
+            QUICK_POLL
         } else {
-            SHORT_LIFE / 100
+            follower.poll_interval()
         }
     }
 
