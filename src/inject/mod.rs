@@ -37,7 +37,7 @@ use crate::base::error::{Context, Result};
 use crate::base::id::BuildId;
 use crate::base::reason::StepsTaken;
 use crate::capture::env::Env;
-use crate::capture::evidence::Resolvers;
+use crate::capture::evidence::{Resolvers, load_symbols_during};
 use crate::perfdata::CpuMode;
 use crate::perfdata::features::encode_build_id;
 use crate::perfdata::record::FileId;
@@ -46,6 +46,7 @@ use crate::perfdata::recording::timeline::{MapId, Timeline};
 use crate::perfdata::recording::{
     Containers, Cursor, Recording, SampledMappings, Subjects, Usage, UsageCounter,
 };
+use crate::perfdata::sample::Sample;
 use crate::resolve::Resolver;
 use crate::store::perf_cache::PerfCache;
 use crate::unwind::CheckedStacks;
@@ -177,17 +178,33 @@ fn survey(recording: &Recording, resolver: &Resolver<'_>) -> Result<(Usage, Over
     let mut cursor = resolver.cursor();
     let mut counter = UsageCounter::of_sample_counts(session, &mut cursor).with_callers(session);
     let mut overlays = Overlays::default();
-    let has_overlays = Overlays::may_be_needed(resolver, &SampledMappings::of(session).spaces);
-    if has_overlays || counter.needs_samples() {
-        // In a file, the corrections follow their mapping's own record.
-        let no_corrections = Corrections::new();
-        recording.for_each_sample(session, "placing", |sample, origin| {
-            counter.add(session, sample, &mut cursor);
-            if has_overlays {
-                overlays.add(resolver, sample, origin, &mut cursor, &no_corrections);
-            }
-        })?;
+    let sampled = SampledMappings::of(session);
+    let has_overlays = Overlays::may_be_needed(resolver, &sampled.spaces);
+    if !has_overlays && !counter.needs_samples() {
+        return Ok((counter.finish(), overlays));
     }
+
+    // In a file, the corrections follow their mapping's own record.
+    let no_corrections = Corrections::new();
+    let add = |sample: &Sample<'_>, origin| {
+        let mut lookup = None;
+        if has_overlays {
+            lookup = overlays.add_without_callers(
+                resolver,
+                sample,
+                origin,
+                &mut cursor,
+                &no_corrections,
+            );
+        }
+        counter.add_and_share(session, sample, &mut cursor, |cursor, word| match &lookup {
+            Some(lookup) => overlays.add_caller(lookup, cursor, word),
+            None => u64::MAX,
+        });
+    };
+    load_symbols_during(resolver, &sampled, || {
+        recording.for_each_sample(session, "placing", add)
+    })?;
     Ok((counter.finish(), overlays))
 }
 

@@ -1,6 +1,5 @@
 //! Answers the questions that come up while a recording is resolved. It does the I/O, and decides nothing.
 //!
-
 //! - [`resolver`] makes a resolver for a recording, and [`Resolvers`] for each of several. It asks a [`gatherer::Gatherer`] about live processes, files, caches and
 //!   the snapshots that are [`stored`].
 //! - [`kernel::Kernel`] finds the symbols of the recorded kernel and its modules.
@@ -10,19 +9,18 @@ pub(crate) mod kernel;
 mod kernel_symbols;
 mod memo;
 mod needed;
-
 mod stored;
 
 use crate::base::error::Result;
 use crate::capture::env::Env;
 use crate::capture::locate::NeededBinaries;
 use crate::perfdata::recording::timeline::LATEST;
-use crate::perfdata::recording::{Recording, Session};
+use crate::perfdata::recording::{Recording, SampledMappings, Session};
 use crate::resolve::ReadMaps;
 use crate::resolve::Resolver;
 use crate::symbols::Binary;
 use gatherer::Gatherer;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -102,6 +100,26 @@ impl<'a> Resolvers<'a> {
 pub(crate) fn stream_resolver(env: &Env) -> Resolver<'_> {
     env.locator.hints.slow.use_for_all();
     Resolver::new(Session::default(), Rc::new(Gatherer::new(env, None)))
+}
+
+/// Reads the symbol tables of the sampled binaries on other threads, while this one does `work`.
+pub(crate) fn load_symbols_during<T>(
+    resolver: &Resolver<'_>,
+    sampled: &SampledMappings,
+    work: impl FnOnce() -> T,
+) -> T {
+    let mut started = FxHashSet::default();
+    rayon::in_place_scope(|scope| {
+        for (&map, &addr) in &sampled.mappings {
+            if let Ok((mapped, _)) = resolver.resolutions(map).at(addr)
+                && started.insert(Arc::as_ptr(&mapped.binary))
+            {
+                let binary = mapped.binary.clone();
+                scope.spawn(move |_| _ = binary.table());
+            }
+        }
+        work()
+    })
 }
 
 /// Fails if a file that the user named is in none of the mappings of the sampled processes.

@@ -56,9 +56,8 @@ struct SampledRanges {
 }
 
 /// One sample, whose addresses are being looked up.
-struct SampleLookup<'a, 'c> {
+pub(super) struct SampleLookup<'a> {
     timeline: &'a Timeline,
-    cursor: &'a mut Cursor<'c>,
     corrections: &'a Corrections,
     space: AddressSpaceId,
     sample: FirstSample,
@@ -75,24 +74,29 @@ struct Noted {
 impl SampledRanges {
     /// Notes what a word of a sample needs if it is an address, and returns until when that holds.
     #[inline]
-    fn add_word(&mut self, lookup: &mut SampleLookup<'_, '_>, word: u64) -> u64 {
+    fn add_word(&mut self, lookup: &SampleLookup<'_>, cursor: &mut Cursor<'_>, word: u64) -> u64 {
         if !USER_ADDRESSES.contains(&word) {
             return u64::MAX;
         }
-        let noted = self.add(lookup, ProcessAddr(word));
+        let noted = self.add(lookup, cursor, ProcessAddr(word));
         if !noted.may_be_at_edge {
             return noted.holds_until;
         }
         // A call may be the last instruction of its function. Its return address is then in the next one.
-        let call = self.add(lookup, ProcessAddr(word - 1));
+        let call = self.add(lookup, cursor, ProcessAddr(word - 1));
         noted.holds_until.min(call.holds_until)
     }
 
     #[inline]
-    fn add(&mut self, lookup: &mut SampleLookup<'_, '_>, addr: ProcessAddr) -> Noted {
+    fn add(
+        &mut self,
+        lookup: &SampleLookup<'_>,
+        cursor: &mut Cursor<'_>,
+        addr: ProcessAddr,
+    ) -> Noted {
         let space = lookup.space;
         let sample = lookup.sample;
-        let (hit, may_be_jit) = lookup.cursor.find(space, addr, sample.time);
+        let (hit, may_be_jit) = cursor.find(space, addr, sample.time);
         let mut noted = Noted {
             may_be_at_edge: false,
             holds_until: hit.during.end,
@@ -191,21 +195,46 @@ impl Overlays {
         cursor: &mut Cursor<'_>,
         corrections: &Corrections,
     ) {
-        let Some(space) = cursor.space(sample.pid, sample.time) else {
+        let Some(lookup) = self.add_without_callers(resolver, sample, origin, cursor, corrections)
+        else {
             return;
         };
-        let mut lookup = SampleLookup {
+        self.callers
+            .scan(&resolver.session, sample, lookup.space, |word| {
+                self.ranges.add_word(&lookup, cursor, word)
+            });
+    }
+
+    /// Notes what a sample itself needs. The result is for [`Self::add_caller`], unless its process is not known.
+    #[inline]
+    pub fn add_without_callers<'a>(
+        &mut self,
+        resolver: &'a Resolver<'_>,
+        sample: &Sample<'_>,
+        origin: Origin,
+        cursor: &mut Cursor<'_>,
+        corrections: &'a Corrections,
+    ) -> Option<SampleLookup<'a>> {
+        let lookup = SampleLookup {
             timeline: resolver.timeline(),
-            cursor,
             corrections,
-            space,
+            space: cursor.space(sample.pid, sample.time)?,
             sample: FirstSample::of(sample, origin),
         };
-        self.comms.add(resolver, space, lookup.sample);
-        self.ranges.add_word(&mut lookup, sample.ip.0);
-        self.callers.scan(&resolver.session, sample, space, |word| {
-            self.ranges.add_word(&mut lookup, word)
-        });
+        self.comms.add(resolver, lookup.space, lookup.sample);
+        self.ranges.add_word(&lookup, cursor, sample.ip.0);
+        Some(lookup)
+    }
+
+    /// Notes what a word of that sample's stack needs, and returns until when that holds.
+    #[inline]
+    pub fn add_caller(
+        &mut self,
+        lookup: &SampleLookup<'_>,
+        cursor: &mut Cursor<'_>,
+        word: u64,
+    ) -> u64 {
+        self.ranges.add_word(lookup, cursor, word)
     }
 
     /// Adds the records that the samples since the last call need, but for those of JIT code. They wait in [`Self::jit`].

@@ -98,6 +98,18 @@ impl UsageCounter {
 
     #[inline]
     pub fn add(&mut self, session: &Session, sample: &Sample<'_>, cursor: &mut Cursor<'_>) {
+        self.add_and_share(session, sample, cursor, |_, _| u64::MAX);
+    }
+
+    /// The same, and `other` gets the words of the stack too, as from a [`CallerScan`] of its own.
+    #[inline]
+    pub fn add_and_share(
+        &mut self,
+        session: &Session,
+        sample: &Sample<'_>,
+        cursor: &mut Cursor<'_>,
+        mut other: impl FnMut(&mut Cursor<'_>, u64) -> u64,
+    ) {
         let counted = &mut self.counted;
         let time = sample.time;
         if self.unsteady.has(sample)
@@ -116,7 +128,7 @@ impl UsageCounter {
             // perf names a return address itself, and we name the call before it.
             let return_until = counted.add_caller(space, ProcessAddr(word), time, cursor);
             let call_until = counted.add_caller(space, ProcessAddr(word - 1), time, cursor);
-            return_until.min(call_until)
+            return_until.min(call_until).min(other(cursor, word))
         });
         if !counted.new_callers.is_empty() {
             counted.keep_if_first_caller(session, sample);

@@ -21,6 +21,7 @@ use super::times::Times;
 use super::{EventTotal, Profile, Weight};
 use crate::base::error::{Error, Result};
 use crate::capture::evidence::kernel::Kernel;
+use crate::capture::evidence::load_symbols_during;
 use crate::perfdata::attr::{Event, field};
 use crate::perfdata::recording::sample_counts::Unsteady;
 use crate::perfdata::recording::{Recording, SampledMappings, Session};
@@ -28,10 +29,8 @@ use crate::resolve::Resolver;
 use counters::CounterTotals;
 pub(crate) use depth::{Depth, SourceLines};
 use describe::SampleDescriber;
-use rustc_hash::FxHashSet;
 use std::ops::Range;
 use std::ops::RangeInclusive;
-use std::sync::Arc;
 use timing::{CoveredTime, sample_times};
 
 /// The profile of the samples within the `wanted` times and the `span` by the wall clock, as far as those are given.
@@ -109,20 +108,10 @@ fn no_timestamps(recording: &Recording) -> Error {
         .help("record with `perf record --timestamp`")
 }
 
-/// Reads the symbol tables that the samples will need, in parallel. If each is read at its first use, the reports of
-/// the benchmark's real programs take 1.3 times as long.
+/// If each table is read at its first use, the reports of the benchmark's real programs take 1.3 times as long.
 fn load_symbols(resolver: &Resolver<'_>, kernel: &Kernel<'_>) {
     let sampled = SampledMappings::of(&resolver.session);
-    let mut started = FxHashSet::default();
-    rayon::in_place_scope(|scope| {
-        for (&map, &addr) in &sampled.mappings {
-            if let Ok((mapped, _)) = resolver.resolutions(map).at(addr)
-                && started.insert(Arc::as_ptr(&mapped.binary))
-            {
-                let binary = mapped.binary.clone();
-                scope.spawn(move |_| _ = binary.table());
-            }
-        }
+    load_symbols_during(resolver, &sampled, || {
         if sampled.has_kernel {
             kernel.load();
         }
