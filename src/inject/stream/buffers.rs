@@ -14,8 +14,8 @@ use crate::perfdata::attr::Events;
 use crate::perfdata::{RawRecord, kind};
 use rustc_hash::FxHashMap;
 
-/// The size of a mapping's record whose path has 400 bytes. A buffer with less room than this counts as full.
-const MAPPING_RECORD: u64 = 512;
+/// A buffer counts as full if it has less room than the longest record of a mapping, and less than an eighth of its size.
+const LONGEST_MAPPING_RECORD: u64 = libc::PATH_MAX as u64 + 128;
 
 /// What perf has last taken out of one buffer.
 #[derive(Default)]
@@ -83,7 +83,7 @@ impl Buffers {
     /// A buffer's size is a power of two, and the stream does not say which.
     fn may_fill_a_buffer(&self, bytes: u64) -> bool {
         let size = bytes.max(self.most_taken).max(PAGE).next_power_of_two();
-        size - bytes < MAPPING_RECORD
+        size - bytes < LONGEST_MAPPING_RECORD.min(size / 8)
     }
 
     /// Whether a buffer may have been full at its last record, and others have had later ones.
