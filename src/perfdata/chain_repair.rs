@@ -61,7 +61,8 @@ pub(crate) fn write_repaired(
     let before_chain = &record.0[RECORD_HEADER_SIZE..chain_start];
     let length = words(&[entries.len() as u64]);
     let fields = [before_chain, &length, &words(&entries), stack.after_chain.0];
-    if RECORD_HEADER_SIZE + fields.concat().len() > usize::from(u16::MAX) {
+    let size: usize = fields.iter().map(|field| field.len()).sum();
+    if RECORD_HEADER_SIZE + size > usize::from(u16::MAX) {
         return out.extend(record.0);
     }
     put_record(out, kind::SAMPLE, record.misc(), &fields);

@@ -1,5 +1,6 @@
 //! The places in Go's code for x86-64, besides prologues and epilogues, where the frame pointer is not a function's own.
 
+use super::go_switch::CALL_SIZE;
 use memchr::memmem;
 use std::ops::Range;
 
@@ -21,11 +22,10 @@ pub(super) fn gaps(code: &[u8], made_from: u64) -> Vec<Range<u64>> {
 fn around_duff_calls(code: &[u8]) -> Vec<Range<u64>> {
     /// `lea rbp, [rsp - 16]`, and the first byte of a call.
     const BEFORE: &[u8] = b"\x48\x8d\x6c\x24\xf0\xe8";
-    const CALL_SIZE: u64 = 5;
     let mut gaps = Vec::new();
     for at in memmem::find_iter(code, BEFORE) {
         let call = (at + BEFORE.len() - 1) as u64;
-        let after = call + CALL_SIZE;
+        let after = call + CALL_SIZE as u64;
         gaps.extend([call..call + 1, after..after + 1]);
     }
     gaps

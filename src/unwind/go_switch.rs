@@ -17,7 +17,7 @@ pub(super) const SYSTEMSTACK: &str = "runtime.systemstack";
 
 /// The first byte of x86's direct call. A distance of four bytes follows.
 const CALL: u8 = 0xe8;
-const CALL_SIZE: usize = 5;
+pub(super) const CALL_SIZE: usize = 5;
 
 /// Where `systemstack` returns to once it has run `closure`, if the binary shows that.
 pub(super) fn return_address(

@@ -88,6 +88,9 @@ fn rotated_files_are_asked_by_the_clock_also_as_copies_and_as_a_pack() {
     lab.run("perfmap-gen report -i night --since 25:00")
         .exits(2)
         .says("a time is like 02:00");
+    lab.run("TZ=Europe/Pariss perfmap-gen report -i night --since 02:00")
+        .exits(2)
+        .says("TZ is Europe/Pariss, which is no time zone");
     lab.sh("perfmap-gen explain -i night").prints("/job");
 
     let rows = lab

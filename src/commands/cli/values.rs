@@ -7,6 +7,7 @@ use crate::commands::record::event::CallGraph;
 use crate::report::clock::parse_time;
 use crate::sys::query;
 use jiff::ZonedDateTime;
+use jiff::tz::TimeZone;
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -96,6 +97,15 @@ pub(super) fn interval(text: &str) -> Parsed<Duration> {
 pub(super) fn time(text: &str) -> Parsed<i64> {
     /// Each of the times on one command line counts from the same moment.
     static NOW: LazyLock<ZonedDateTime> = LazyLock::new(ZonedDateTime::now);
+    // A machine that has no zone set goes by UTC, but a misspelt one would give the wrong hours.
+    if let Some(zone) = std::env::var_os("TZ")
+        && TimeZone::try_system().is_err()
+    {
+        return Err(format!(
+            "TZ is {}, which is no time zone on this machine; correct it, or install tzdata",
+            zone.display()
+        ));
+    }
     parse_time(text, &NOW)
 }
 
