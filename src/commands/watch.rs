@@ -48,6 +48,7 @@ pub(super) fn run(env: &Env, options: &WatchOptions, upkeep: Upkeep) -> Result<O
     watch::with_tracker(env, selector, upkeep, options.interval, |tracker| {
         add_first_processes(env, options, tracker, processes);
         track_until_stopped(env, options, tracker, &signals);
+        tracker.do_upkeep();
         tracker.flush();
         if options.once {
             outcome_of_one_scan(tracker.counters)

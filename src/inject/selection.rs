@@ -6,12 +6,16 @@
 use crate::base::error::{Context, Error, Result};
 use crate::base::id::Pid;
 use crate::base::log;
+use crate::base::sync::lock;
+use crate::perfdata::header::MAGIC;
 use crate::perfdata::recording::{MAIN_PART, Subjects, part_number};
 use crate::sys::atomic::cannot_write;
 use rustix::fs::{AtFlags, CWD, StatxAttributes, StatxFlags, statx};
+use std::collections::BTreeSet;
 use std::fs;
-use std::io;
+use std::io::{self, Read};
 use std::path::{Path, PathBuf};
+use std::sync::Mutex;
 
 pub(crate) struct Selection {
     /// The processes that were selected when the recording began.
@@ -20,6 +24,8 @@ pub(crate) struct Selection {
     output: PathBuf,
     /// Where the recorder is to write.
     pub unfiltered: PathBuf,
+    /// The files that hold no other processes any more, by the names that the recorder gave them.
+    published: Mutex<BTreeSet<PathBuf>>,
 }
 
 impl Selection {
@@ -29,6 +35,7 @@ impl Selection {
             pids,
             output: output.into(),
             unfiltered: output.into(),
+            published: Mutex::default(),
         }
     }
 
@@ -75,13 +82,28 @@ impl Selection {
 
     /// Gives a file from which the other processes have been taken out its final name.
     pub(super) fn publish(&self, file: &Path) -> Result<()> {
-        if self.unfiltered == self.output {
-            return Ok(());
+        if self.unfiltered != self.output {
+            let destination = self.destination_of(file);
+            keep_earlier_recording(&destination, file)
+                .and_then(|()| fs::rename(file, &destination))
+                .context(|| cannot_write(&destination))?;
         }
-        let destination = self.destination_of(file);
-        keep_earlier_recording(&destination, file)
-            .and_then(|()| fs::rename(file, &destination))
-            .context(|| cannot_write(&destination))
+        lock(&self.published).insert(file.into());
+        Ok(())
+    }
+
+    pub fn has_published(&self, file: &Path) -> bool {
+        lock(&self.published).contains(file)
+    }
+
+    /// perf writes the header of a rotated file last. If it was killed before that, nothing can read the file, and so
+    /// nothing can take the other processes out. Says whether it has removed such a file.
+    pub fn remove_if_headless(&self, file: &Path) -> bool {
+        let mut start = [0; MAGIC.len()];
+        let is_headless = fs::File::open(file)
+            .and_then(|mut file| file.read_exact(&mut start))
+            .is_ok_and(|()| start == [0; MAGIC.len()]);
+        self.unfiltered != self.output && is_headless && fs::remove_file(file).is_ok()
     }
 }
 

@@ -262,6 +262,10 @@ impl Events {
         self.list.push(Event::parse(attr));
     }
 
+    pub fn lowest_id(&self) -> Option<u64> {
+        self.by_id.keys().min().copied()
+    }
+
     pub fn with_id(&self, id: u64) -> Option<usize> {
         self.by_id.get(&id).copied()
     }

@@ -12,7 +12,9 @@ pub(crate) fn parse_time(text: &str, now: &ZonedDateTime) -> Result<i64, String>
     match timestamp(text.trim(), now) {
         Some(time) => Ok(nanoseconds(time)),
         None => Err(
-            "a time is like 02:00, '2026-12-29 02:00', 'yesterday 23:30', -10m or '1h ago'".into(),
+            "a time is like 02:00, '2026-12-29 02:00', 'yesterday 23:30', -10m or '1h ago'; \
+             a zone after it is like +02:00, or like Europe/Paris if tzdata is installed"
+                .into(),
         ),
     }
 }
@@ -128,6 +130,10 @@ fn zone(word: &str, now: &ZonedDateTime) -> Option<TimeZone> {
             return Some(TimeZone::fixed(then.offset()));
         }
     }
+    // POSIX has `UTC+2` for two hours behind UTC, and people mean two hours ahead.
+    if word.starts_with(char::is_alphabetic) && word.contains(['+', '-']) && !word.contains('/') {
+        return None;
+    }
     jiff::fmt::temporal::DateTimeParser::new()
         .parse_time_zone(word)
         .ok()
@@ -213,6 +219,7 @@ mod tests {
         for text in [
             "",
             "25:00",
+            "02:00 UTC+2",
             "10m",
             "1200",
             "2026-02-30",

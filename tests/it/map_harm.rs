@@ -59,6 +59,28 @@ fn another_user_s_node_starts_and_lists_its_code_over_our_map() {
 }
 
 #[test]
+fn watch_takes_its_map_away_when_a_root_launcher_runs_another_user_s_program() {
+    let lab = lab!("root");
+    let user = as_user(&lab, 4242, "");
+    lab.write(
+        "jit",
+        "echo ready; read line; echo '10 10 listed' > /tmp/perf-$$.map",
+    );
+    let mut script = launcher(&lab, "", &format!("{user} sh jit"));
+    let map = script.map_path();
+    let _sidecar = start_watch(
+        &lab,
+        &format!("--all-maps --interval 1h --pid {}", script.pid),
+    );
+    wait_until("it has a map", || Path::new(&map).exists());
+    script.send_line();
+    script.wait_for("ready", 2);
+    wait_until("the map has gone", || !Path::new(&map).exists());
+    script.send_line();
+    assert_eq!(script.wait(), 0, "{}", script.log());
+}
+
+#[test]
 fn a_map_that_cannot_be_given_to_the_process_s_user_is_not_left() {
     let lab = lab!("root");
     let script = launcher(&lab, &as_user(&lab, 4242, ""), "true");

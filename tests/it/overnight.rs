@@ -36,6 +36,29 @@ fn counts(lab: &Lab, options: &str) -> [usize; 2] {
 }
 
 #[test]
+fn a_file_of_one_perf_says_nothing_of_when_those_of_another_begin() {
+    let lab = lab!("root" "perf");
+    lab.sh(&format!("{TWO_BUILDS}; mkdir night"));
+    let short = lab.start("./right");
+    let long = lab.start("./other");
+    let record = "$PERF record $SAMPLING -k mono -o night/perf.data";
+    lab.sh(&format!(
+        "{} --timestamp-filename -p {} -- sh -c 'touch began; until [ -e done ]; do sleep 0.05; done' &
+        until [ -e began ]; do sleep 0.05; done; sleep 0.5; date +%s.%N > early
+        {record} --timestamp-filename -p {} -- sleep 0.3
+        sleep 0.1; touch done; wait; mv perf.data.2* night",
+        record.replace("night/", ""),
+        long.pid,
+        short.pid
+    ));
+    let [later, earlier] = counts(
+        &lab,
+        &format!("-i night --until @{}", lab.read("early").trim()),
+    );
+    assert!(later == 0 && earlier > 50, "{later} {earlier}");
+}
+
+#[test]
 fn rotated_files_are_asked_by_the_clock_also_as_copies_and_as_a_pack() {
     let lab = lab!("root" "perf");
     let deploy = record_a_night(&lab);

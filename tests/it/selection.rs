@@ -246,6 +246,7 @@ fn a_tracepoint_names_no_task_outside_the_selection() {
             format!("{cgroups} {record} -o perf.data"),
             format!("{cgroups} {record} -o - > perf.data"),
             format!("--pid {pids} {record} -o perf.data"),
+            format!("{record} -p {pids} -o perf.data"),
         ] {
             let events = run(&format!("perfmap-gen perf {options}"));
             let events = events.prints("next_comm=- next_pid=0 ").stdout;
@@ -288,6 +289,27 @@ fn a_full_disk_leaves_no_recording_of_other_processes_without_a_word() {
     ))
     .exits(1)
     .says("small/perf.data.unfiltered lists other processes");
+
+    // perf itself succeeds, since its file is small enough.
+    lab.run(&format!(
+        "unshare --mount sh -c 'mount -t tmpfs -o size=64m,nr_inodes=3 none small
+        perfmap-gen perf {selector} record $SAMPLING -o small/perf.data -- touch small/last'"
+    ))
+    .exits(1)
+    .says("no recording of only the selected processes was written to small/perf.data");
+}
+
+#[test]
+fn a_rotated_file_that_a_killed_perf_has_left_unreadable_is_removed() {
+    let lab = lab!("root" "perf");
+    let tenants = Tenants::start(&lab, "killed");
+    let selector = tenants.selector(&["a"]);
+    lab.run(&format!(
+        "mkdir out; perfmap-gen perf {selector} record $SAMPLING -m 1 --switch-output=signal -o out/p -- \
+         sh -c 'sleep 0.3; kill -USR2 $PPID; until [ -e out/p.unfiltered.* ]; do sleep 0.1; done; sleep 0.5; kill -9 $PPID'"
+    ))
+    .says("out/p.unfiltered is removed");
+    lab.sh("ls out/p.2*; ! ls out | grep unfiltered");
 }
 
 #[test]

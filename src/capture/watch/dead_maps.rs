@@ -1,4 +1,4 @@
-//! Removes our maps of processes that have ended.
+//! Removes our maps of processes that have ended, or that run another program.
 //!
 //! The next owner of a pid may be another user's runtime, which could not replace the map and would fail.
 
@@ -28,6 +28,13 @@ impl DeadMaps {
     pub fn remove_if_orphaned(&mut self, proc: &Arc<Proc>, pid: Pid) {
         self.0.remove(&pid);
         if perf_map::our_map(pid).is_some_and(|stamp| perf_map::is_orphaned(proc, pid, stamp)) {
+            _ = std::fs::remove_file(perf_map::path(pid));
+        }
+    }
+
+    /// Removes the map of a program that its process has left. The next may be a runtime under another user.
+    pub fn remove_after_exec(pid: Pid) {
+        if perf_map::our_map(pid).is_some() {
             _ = std::fs::remove_file(perf_map::path(pid));
         }
     }

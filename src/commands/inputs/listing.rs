@@ -27,6 +27,8 @@ pub(super) struct InputFile {
     /// When perf finished it, if it is a rotated file.
     pub rotated: Option<i64>,
     modified: Option<i64>,
+    /// An ID of its events. The files that one perf writes all have the same.
+    session: Option<u64>,
     worth: Worth,
 }
 
@@ -39,20 +41,6 @@ enum Worth {
     MayBeCut {
         size: Reverse<u64>,
     },
-}
-
-impl Worth {
-    fn of(main: &Blob, carries_names: bool) -> Self {
-        if carries_names {
-            Self::CarriesNames
-        } else if Header::read(main).is_ok_and(|(header, _)| !header.unfinished) {
-            Self::Whole
-        } else {
-            Self::MayBeCut {
-                size: Reverse(main.len()),
-            }
-        }
-    }
 }
 
 pub(super) struct Listing {
@@ -110,6 +98,7 @@ impl InputFile {
             stated_span: None,
             rotated: None,
             modified: None,
+            session: None,
             worth: Worth::Whole,
         };
         let Some(main) = main else { return file };
@@ -120,7 +109,19 @@ impl InputFile {
         } else {
             stated_span(main)
         };
-        file.worth = Worth::of(main, file.is_pack || file.stated_span.is_some());
+        let mut is_finished = false;
+        if let Ok((header, info)) = Header::read(main) {
+            is_finished = !header.unfinished;
+            file.session = info.events.lowest_id();
+        }
+        file.worth = if file.is_pack || file.stated_span.is_some() {
+            Worth::CarriesNames
+        } else if is_finished {
+            Worth::Whole
+        } else {
+            let size = Reverse(main.len());
+            Worth::MayBeCut { size }
+        };
         // A copy may have been given any time, and the name may be in another zone. So the later of the two counts.
         if let (Some(named), Some(modified)) = (time_of_rotation(&file.path), file.modified) {
             file.rotated = Some(named.max(modified));
@@ -155,9 +156,11 @@ impl InputFile {
         }
     }
 
-    /// Whether `perf record --switch-output` has written this file after `earlier`.
+    /// Whether the `perf record --switch-output` that wrote `earlier` has written this file after it.
     pub fn follows(&self, earlier: &Self) -> bool {
         self.stated_span.is_none()
+            && self.session.is_some()
+            && self.session == earlier.session
             && ends_with_timestamp(&self.path)
             && ends_with_timestamp(&earlier.path)
             && self.path.with_extension("") == earlier.path.with_extension("")

@@ -140,12 +140,12 @@ impl Inputs {
         };
         let mut progress = (files.len() > 1).then(|| Progress::new("files", files.len() as u64));
         let mut resolvers = Resolvers::new(env);
-        let mut first_too_late: Option<&InputFile> = None;
+        let mut too_late: Vec<&InputFile> = Vec::new();
         for file in &files {
-            if first_too_late.is_none_or(|late| !file.follows(late)) {
+            if !too_late.iter().any(|late| file.follows(late)) {
                 walk.visit(file, &mut resolvers)?;
                 if walk.has_passed_the_span() {
-                    first_too_late = Some(file);
+                    too_late.push(file);
                 }
             } else if let Some(rotated) = file.rotated {
                 walk.pass_over(rotated..rotated);

@@ -69,18 +69,17 @@ impl Resolver<'_> {
 
     fn find_first_runs(&self) -> FirstRuns {
         let timeline = self.timeline();
-        let mut is_outside_files = Vec::with_capacity(timeline.maps.len());
-        for mapped in &timeline.maps {
-            let backing = mapped.record.backing();
-            is_outside_files.push(matches!(backing, Backing::Anonymous | Backing::Pool));
-        }
+        let mut is_outside_files = FxHashMap::default();
         let mut cursor = Cursor::new(timeline);
         let mut all = FirstRuns::default();
         for (key, count) in self.session.sample_counts.at_exact_addresses() {
             if key.mode == CpuMode::User
                 && let Some(space) = cursor.space(key.pid, count.first)
                 && let Some(map) = cursor.map(space, key.addr, count.first)
-                && is_outside_files[map.0 as usize]
+                && *is_outside_files.entry(map).or_insert_with(|| {
+                    let backing = timeline.map(map).record.backing();
+                    matches!(backing, Backing::Anonymous | Backing::Pool)
+                })
             {
                 let owner = timeline.space(space).leader.unwrap_or(space);
                 all.entry(owner).or_default().push(FirstRun {

@@ -6,6 +6,7 @@ use crate::base::id::Pid;
 use crate::base::log;
 use crate::base::mapping::Backing;
 use crate::capture::watch::Counters;
+use crate::capture::watch::dead_maps::DeadMaps;
 use crate::perfdata::RawRecord;
 use crate::perfdata::record::{Change, Mmap};
 use crate::proc::Process;
@@ -120,10 +121,13 @@ impl Tracker<'_> {
     }
 
     fn on_exec(&mut self, pid: Pid) {
-        self.find_containers();
         let Some(slot) = self.slot_of(pid) else {
-            return;
+            return self.find_containers();
         };
+        if self.writes_maps && self.tracked.contains_key(&slot) {
+            DeadMaps::remove_after_exec(pid);
+        }
+        self.find_containers();
         match self.tracked.get_mut(&slot) {
             Some(tracked) => tracked.end_quiet_time(self.events_read_at, &self.workers),
             None => _ = self.track_if_selected(slot, None),

@@ -169,6 +169,11 @@ impl Tracker<'_> {
         is_tick_due
     }
 
+    /// Has the store pruned and the metrics written now, and not at the next tick.
+    pub fn do_upkeep(&self) {
+        self.workers.tick();
+    }
+
     /// Waits until all the scans so far are saved, and the JIT logs too.
     pub fn flush(&self) {
         self.workers.flush();

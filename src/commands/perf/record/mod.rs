@@ -114,13 +114,16 @@ pub(super) fn run(env: &Env, selector: Selector, mut perf: Invocation) -> Result
         {
             log::warn_error(&error);
         }
-        inject_files(
+        let injected = inject_files(
             env,
             &unfinished,
             &recorded,
             started,
             perf.arguments.has(QUIET),
         );
+        if exit.status.success() {
+            injected?;
+        }
         Ok(Outcome::ChildExited(exit.status))
     })
 }
@@ -214,15 +217,25 @@ impl PerfRunner<'_> {
     }
 }
 
-/// Rewrites the files that perf has written. A failure is only reported, since the exit status is perf's.
+/// Rewrites the files that perf has written. A file that only lacks our names is as good as perf's own, so that
+/// failure is just reported. One that has other processes than the selected ones is not what was asked for.
 fn inject_files(
     env: &Env,
     unfinished: &Unfinished<'_>,
     recorded: &RecordedProcesses,
     started: i64,
     is_quiet: bool,
-) {
-    let files = unfinished.files();
+) -> Result<()> {
+    let mut files = unfinished.files();
+    let selection = unfinished.selection;
+    if let Some(selection) = selection {
+        for path in files.extract_if(.., |path| selection.remove_if_headless(path)) {
+            log::warn(format!(
+                "{} is removed, since it lists other processes and perf did not get to make it readable",
+                path.display()
+            ));
+        }
+    }
     let mut resolvers = Resolvers::new(env);
     for path in &files {
         let check = |resolver: &Resolver<'_>| {
@@ -231,7 +244,6 @@ fn inject_files(
             }
             Ok(())
         };
-        let selection = unfinished.selection;
         let injected = inject::in_place(&mut resolvers, path, Route::Cache, selection, check);
         unfinished.note_finished(path);
         let current_path = match selection {
@@ -252,4 +264,14 @@ fn inject_files(
             Err(error) => log::error(&error.detail(format!("{name} is as perf left it"))),
         }
     }
+    if let Some(selection) = selection
+        && let Some(path) = files.iter().find(|path| !selection.has_published(path))
+    {
+        let destination = selection.destination_of(path);
+        return Err(Error::new(format!(
+            "no recording of only the selected processes was written to {}",
+            destination.display()
+        )));
+    }
+    Ok(())
 }

@@ -28,7 +28,7 @@ pub(super) struct RecordedProcesses {
     pub selector: Selector,
     /// Whether perf is given certain processes or cgroups, and not just its workload or the whole machine.
     pub has_targets: bool,
-    /// What the recording is to be limited to, if our selector or perf's cgroups have chosen some processes.
+    /// What the recording is to be limited to, if our selector or perf's own options have chosen some processes.
     pub selection: Option<Selection>,
     /// What a recording of `sched record` is to be limited to.
     pub sched: Option<SchedSelection>,
@@ -68,7 +68,7 @@ impl RecordedProcesses {
         let mut selection = None;
         if arguments.has(CGROUP) {
             selection = Some(Selection::among_all(pids_of(&running), output)?);
-        } else if is_limited {
+        } else if has_targets {
             selection = Some(Selection::by_pid(pids_of(&running), output));
         }
         Ok(Self {
