@@ -4,7 +4,7 @@ use super::kernel::ModuleEntries;
 use super::publish::Publisher;
 use super::unaided::{PerfVisibility, visibility};
 use crate::base::addr::{Address, ElfAddr, FileOffset, ProcessAddr, Span};
-use crate::base::id::Inode;
+use crate::base::id::{Inode, Pid};
 use crate::base::mapping::Mapping;
 use crate::base::proof::{Proof, without_mark};
 use crate::base::reason::Reason;
@@ -115,8 +115,27 @@ impl<'a> Collector<'a> {
 
     /// Lets go of each binary that is not `in_use`.
     pub fn release(&mut self, in_use: &FxHashSet<*const Binary>) {
-        self.binaries.retain(|key, _| in_use.contains(&key.binary));
+        let released = self
+            .binaries
+            .extract_if(|key, _| !in_use.contains(&key.binary));
+        let numbers: FxHashSet<BinaryNumber> = released.map(|(_, (number, _))| number).collect();
+        if !numbers.is_empty() {
+            self.functions
+                .retain(|(number, _)| !numbers.contains(number));
+            self.entries.retain(|number| !numbers.contains(number));
+            self.packages.retain(|number| !numbers.contains(number));
+        }
         self.known.release(in_use);
+    }
+
+    /// Drops what earlier findings have had of the processes that have left the timeline, whose `pids` these are.
+    pub fn forget_ended(&mut self, timeline: &Timeline, pids: &FxHashSet<Pid>) {
+        self.mappings.retain(|&id| timeline.has_map(id));
+        self.spaces.retain(|&id| timeline.has_space(id));
+        // A later finding for a pid takes the place of the earlier one, so it must have that one's containers too.
+        self.containers.retain(|pid, stays| {
+            !pids.contains(pid) || stays.iter().any(|(_, container)| container.is_some())
+        });
     }
 
     fn next_number(&mut self) -> BinaryNumber {

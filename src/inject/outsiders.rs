@@ -89,7 +89,7 @@ fn sampled_bpf_programs(
 /// The files that the subjects have mapped.
 fn mapped_paths<'a>(timeline: &'a Timeline, subjects: &Subjects) -> FxHashSet<&'a Name> {
     let mut paths = FxHashSet::default();
-    for mapped in &timeline.maps {
+    for mapped in timeline.mappings() {
         if subjects.include(Topic::Program(mapped.record.pid, mapped.time), timeline) {
             paths.insert(&mapped.record.name);
         }

@@ -1,10 +1,11 @@
 //! Lets go of the binaries and logs of the processes that have ended, so that a stream can run for any time.
 
 use super::Resolver;
+use crate::base::id::Pid;
 use crate::perfdata::recording::timeline::AddressSpaceId;
 use crate::perfdata::recording::timeline::LATEST;
 use crate::symbols::Binary;
-
+use rustc_hash::FxHashSet;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
@@ -12,18 +13,18 @@ use std::sync::Arc;
 #[derive(Default)]
 pub(super) struct Unreleased {
     spaces: BTreeSet<AddressSpaceId>,
-    /// How many of the timeline's have been put among them.
-    taken_in: usize,
+    /// The last of the timeline's that has been put among them.
+    latest: AddressSpaceId,
 }
 
 impl Resolver<'_> {
     /// Releases the address spaces that ended before `time`. No sample from before that may be still to come.
     pub fn release_ended(&mut self, time: u64) {
         let timeline = &self.session.timeline;
-        let Unreleased { spaces, taken_in } = &mut self.unreleased;
-        for id in timeline.space_ids().skip(*taken_in) {
+        let Unreleased { spaces, latest } = &mut self.unreleased;
+        for id in timeline.space_ids_after(*latest) {
             spaces.insert(id);
-            *taken_in += 1;
+            *latest = id;
         }
 
         // A child has its parent's code, so the later ones go first.
@@ -46,6 +47,22 @@ impl Resolver<'_> {
                 self.evidence.release(space.pid);
             }
         }
+    }
+
+    /// Takes the processes that ended before `time` off the timeline, and returns their pids.
+    pub fn forget_ended(&mut self, time: u64) -> FxHashSet<Pid> {
+        let pids = self.session.timeline.forget_ended(time);
+        let timeline = &self.session.timeline;
+        // A thread that outlived the main one has had some of them resolved again.
+        self.resolutions
+            .get_mut()
+            .retain(|&id, _| timeline.has_map(id));
+        self.unreleased.spaces.retain(|&id| timeline.has_space(id));
+        self.jits.retain(|id| timeline.has_space(id));
+        for &pid in &pids {
+            self.evidence.release(pid);
+        }
+        pids
     }
 
     /// The binary of each mapping that has been resolved and not released.

@@ -87,8 +87,8 @@ pub(crate) struct Resolver<'a> {
     paths_with: FxHashMap<BuildId, FxHashSet<Name>>,
     resolutions: RefCell<FxHashMap<MapId, Rc<Resolutions>>>,
     modules: FxHashMap<MapId, Result<modules::ModuleSymbols, Reason>>,
-    /// How many of the timeline's mappings have been taken in.
-    taken_in: usize,
+    /// The first of the timeline's mappings that has not been taken in.
+    next_new: MapId,
     unreleased: ended::Unreleased,
 }
 
@@ -104,7 +104,7 @@ impl<'a> Resolver<'a> {
             paths_with: FxHashMap::default(),
             resolutions: RefCell::default(),
             modules: FxHashMap::default(),
-            taken_in: 0,
+            next_new: MapId::default(),
             unreleased: ended::Unreleased::default(),
         };
         resolver.session.settle();
@@ -121,18 +121,18 @@ impl<'a> Resolver<'a> {
     pub fn catch_up(&mut self) {
         self.session.settle();
         self.jits.forget();
-        if self.taken_in < self.timeline().maps.len() {
+        if self.next_new < self.timeline().next_map_id() {
             self.forget_evidence();
         }
         self.take_in_mappings();
     }
 
     fn take_in_mappings(&mut self) {
-        if self.taken_in < self.timeline().maps.len() {
+        if self.next_new < self.timeline().next_map_id() {
             self.link_workers();
         }
         self.restore_dropped();
-        for mapped in &self.session.timeline.maps[self.taken_in..] {
+        for (_, mapped) in self.session.timeline.mappings_since(self.next_new) {
             let files = self.files_at.entry(mapped.record.name.clone()).or_default();
             files.insert(mapped.record.file.without_generation());
             if mapped.record.is_code() && mapped.record.backing() == Backing::File {
@@ -143,7 +143,7 @@ impl<'a> Resolver<'a> {
                 paths.insert(path_of(&mapped.record.name));
             }
         }
-        self.taken_in = self.timeline().maps.len();
+        self.next_new = self.timeline().next_map_id();
     }
 
     /// Makes the next questions scan again, for a recording that is still going on.

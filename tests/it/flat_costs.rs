@@ -159,6 +159,24 @@ fn a_stream_releases_what_belongs_to_jobs_that_have_ended() {
 }
 
 #[test]
+fn a_stream_s_memory_does_not_grow_with_the_jobs_that_have_ended() {
+    let lab = lab!("root" "perf");
+    lab.write(
+        "pipeline",
+        r#"mkfifo pipe; perfmap-gen inject -i - -o - < pipe > /dev/null &
+        $PERF record $SAMPLING -m 16 -o - -- bash -c 'for round in 1 2 3; do
+            for burst in 1 2 3 4 5; do seq 600 | xargs -n 1 true; timeout 0.5 sh -c "while :; do :; done"; done
+            grep RssAnon /proc/$0/status | tr -dc "0-9\n" >&2
+        done' $! > pipe; wait $!"#,
+    );
+    let output = lab.sh(&format!("{BOXED} bash -ec \"cd $PWD; . ./pipeline\""));
+    let lines = output.stderr.lines();
+    let kilobytes: Vec<u32> = lines.filter_map(|line| line.parse().ok()).collect();
+    // Keeping them all would take 3 KB for each of these 6,000.
+    assert!(kilobytes[2] < kilobytes[0] + 6000, "{kilobytes:?}");
+}
+
+#[test]
 fn a_store_that_keeps_a_writer_waiting_contests_no_jit_code() {
     let lab = lab!("root" "perf");
     lab.sh("cc -O1 $F/reuse.c -o reuse");

@@ -157,7 +157,7 @@ impl Overlays {
         let timeline = resolver.timeline();
         let began_by_exec = |space: &AddressSpace| space.creator != space.parent;
         let may_have_stale_mappings =
-            timeline.may_have_lost_records_after(0) && timeline.spaces.iter().any(began_by_exec);
+            timeline.may_have_lost_records_after(0) && timeline.spaces().any(began_by_exec);
         may_have_stale_mappings || spaces.iter().any(has_jit_or_guests)
     }
 

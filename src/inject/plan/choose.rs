@@ -147,12 +147,12 @@ impl Planner {
     ) -> Choice {
         let timeline = resolver.timeline();
         let mut records = Vec::new();
-        for index in self.planned..timeline.maps.len() {
-            if timeline.maps[index].space != Timeline::KERNEL {
-                records.push(MapId(index as u32));
+        for (id, mapped) in timeline.mappings_since(self.next_unplanned) {
+            if mapped.space != Timeline::KERNEL {
+                records.push(id);
             }
         }
-        self.planned = timeline.maps.len();
+        self.next_unplanned = timeline.next_map_id();
 
         let destination = Delivery {
             reader,
@@ -240,6 +240,13 @@ impl Planner {
     pub(in crate::inject) fn release(&mut self, in_use: &FxHashSet<*const Binary>) {
         self.own_names.retain(|binary, _| in_use.contains(binary));
         self.dso_names.release(in_use);
+    }
+
+    /// Drops what was decided for the processes that are no longer on the timeline.
+    pub(in crate::inject) fn forget_ended(&mut self, timeline: &Timeline) {
+        self.kept.retain(|&id| timeline.has_map(id));
+        self.renamed
+            .retain(|(space, _), _| space.is_none_or(|id| timeline.has_space(id)));
     }
 
     /// The corrections that the addresses in `usage` need.

@@ -99,8 +99,8 @@ pub(crate) struct Planner {
     own_names: FxHashMap<*const Binary, (Arc<Binary>, OwnNames)>,
     /// The paths that we have given to files which the header lists under another, and their entries.
     pub(super) new_paths: BTreeMap<Name, BuildId>,
-    /// How many of the timeline's mappings have had their turn.
-    planned: usize,
+    /// The first of the timeline's mappings that has not had its turn.
+    next_unplanned: MapId,
 }
 
 #[cfg(test)]

@@ -2,6 +2,7 @@
 
 use super::batch::Batch;
 use crate::base::error::Result;
+use crate::base::id::Pid;
 use crate::capture::env::Env;
 use crate::inject::collect::Collector;
 use crate::inject::corrections::Corrections;
@@ -12,7 +13,7 @@ use crate::inject::publish::Publisher;
 use crate::inject::{self, Totals};
 use crate::perfdata::recording::Usage;
 use crate::perfdata::recording::findings::Findings;
-use crate::perfdata::recording::timeline::{MapId, Origin};
+use crate::perfdata::recording::timeline::{MapId, Origin, Timeline};
 use crate::perfdata::sample::Sample;
 use crate::resolve::Resolver;
 use crate::unwind::CheckedStacks;
@@ -121,5 +122,10 @@ impl<'a> Fixer<'a> {
         self.planner.release(&in_use);
         self.publisher.release(&in_use);
         self.collector.release(&in_use);
+    }
+
+    pub fn forget_ended(&mut self, timeline: &Timeline, pids: &FxHashSet<Pid>) {
+        self.planner.forget_ended(timeline);
+        self.collector.forget_ended(timeline, pids);
     }
 }

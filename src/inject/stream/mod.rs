@@ -43,6 +43,9 @@ const WAIT_FOR_FIRST_TIME: Duration = Duration::from_millis(10);
 /// A batch waits for at most this many readings to hear whether a buffer that seemed full has lost records.
 const MOST_WAITS_FOR_LOSS: u32 = 1000;
 
+/// A process may have samples in the kernel for some time after the record of its exit. It is kept for this long.
+const AFTER_EXIT: u64 = clock::SECOND as u64;
+
 /// What became of a stream that has gone through whole.
 pub(crate) enum Passed {
     Fixed(Box<Totals>),
@@ -82,6 +85,7 @@ pub(crate) fn run(
         held: Batch::default(),
         entries: EntryPace::new(Instant::now()),
         written: Batch::default(),
+        next_forgetting: 0,
         gather_until: None,
         wall_offset: None,
         started: env.started,
@@ -121,6 +125,8 @@ struct Stream<'a, W: Write> {
     /// Those that were written last.
     written: Batch,
     entries: EntryPace,
+    /// When the ended processes are next looked for, by the stream's clock.
+    next_forgetting: u64,
     /// While JITs are being read, the next batch takes all the rounds that come by this time.
     gather_until: Option<Instant>,
     wall_offset: Option<i64>,
@@ -132,7 +138,7 @@ impl<W: Write> Stream<'_, W> {
     /// Reads on until it is known whether the batch has lost records. If that takes too long, it counts as if it had.
     fn read_and_resolve(&mut self, batch: &mut Batch, before_batch: &dyn Fn()) -> io::Result<()> {
         for _ in 0..MOST_WAITS_FOR_LOSS {
-            let first_new_mapping = self.resolver.timeline().maps.len();
+            let first_new_mapping = self.resolver.timeline().next_map_id();
             self.read(batch)?;
             before_batch();
             self.resolve(first_new_mapping);
@@ -197,7 +203,7 @@ impl<W: Write> Stream<'_, W> {
     }
 
     /// Finds the code of a batch's new mappings, while their processes are likely to be there.
-    fn resolve(&mut self, first_new_mapping: usize) {
+    fn resolve(&mut self, first_new_mapping: MapId) {
         // A file that was written after this time is not taken for the mapped one.
         self.resolver.session.written = if self.has_no_time_yet() {
             self.started
@@ -206,15 +212,9 @@ impl<W: Write> Stream<'_, W> {
         };
         let resolver = &mut self.resolver;
         resolver.catch_up();
-        for (index, mapped) in resolver
-            .timeline()
-            .maps
-            .iter()
-            .enumerate()
-            .skip(first_new_mapping)
-        {
+        for (id, mapped) in resolver.timeline().mappings_since(first_new_mapping) {
             if mapped.record.is_code() && mapped.space != Timeline::KERNEL {
-                resolver.resolutions(MapId(index as u32));
+                resolver.resolutions(id);
             }
         }
     }
@@ -277,9 +277,26 @@ impl<W: Write> Stream<'_, W> {
 
     fn forget_what_has_passed(&mut self) {
         forget_samples(&mut self.resolver.session);
-        if !self.input.has_ended {
-            self.resolver.release_ended(self.input.horizon.passed);
-            self.fixer.release(&self.resolver);
+        if self.input.has_ended {
+            return;
+        }
+        let passed = self.input.horizon.passed;
+        self.resolver.release_ended(passed);
+        // The records that are held need their processes, to be told from other tenants'.
+        if self.held.size() == 0 && passed >= self.next_forgetting {
+            self.next_forgetting = passed.saturating_add(AFTER_EXIT);
+            self.forget_ended(passed.saturating_sub(AFTER_EXIT));
+        }
+        self.fixer.release(&self.resolver);
+    }
+
+    fn forget_ended(&mut self, time: u64) {
+        let pids = self.resolver.forget_ended(time);
+        let timeline = self.resolver.timeline();
+        self.fixer.forget_ended(timeline, &pids);
+        self.output.forget_ended(&pids);
+        if let Some(subjects) = &mut self.subjects {
+            subjects.forget_ended(timeline, &pids);
         }
     }
 

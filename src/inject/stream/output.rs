@@ -1,6 +1,7 @@
 //! Writes the rewritten stream.
 
 use super::batch::Batch;
+use crate::base::id::Pid;
 use crate::perfdata::cleaning::cleaned;
 use crate::perfdata::journal::Journal;
 use crate::perfdata::reader::{Form, Item};
@@ -9,6 +10,7 @@ use crate::perfdata::recording::{Appendix, Session, Subjects, Topic};
 use crate::perfdata::rewrite::Edits;
 use crate::perfdata::tracing_data::without_comms;
 use crate::perfdata::{appendix, kind};
+use rustc_hash::FxHashSet;
 use std::io::{self, BufWriter, Write};
 
 /// How many bytes at the start of a record go, and the records that take their place.
@@ -82,6 +84,14 @@ impl<W: Write> StreamOutput<W> {
             }
         }
         self.put_tracing_data()
+    }
+
+    /// Drops the withheld records of processes that have ended with no sample.
+    pub fn forget_ended(&mut self, pids: &FxHashSet<Pid>) {
+        self.withheld.retain(|record| match record.topic {
+            Topic::Program(pid, _) | Topic::Life(pid) => !pids.contains(&pid),
+            _ => true,
+        });
     }
 
     fn put_tracing_data(&mut self) -> io::Result<()> {

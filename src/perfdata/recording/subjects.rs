@@ -67,9 +67,9 @@ impl Topic {
 pub(crate) struct Subjects {
     /// The processes that were selected when the recording began.
     selected: FxHashSet<Pid>,
-    /// Their address spaces and those of their descendants, among the first `spaces_seen`.
+    /// Their address spaces and those of their descendants, up to `last_seen`.
     family: FxHashSet<AddressSpaceId>,
-    spaces_seen: usize,
+    last_seen: AddressSpaceId,
     /// Until when each address space matters. A parent matters until the fork that a sampled child inherits from.
     needed_until: FxHashMap<AddressSpaceId, u64>,
     /// The processes that have samples, or an address space that matters.
@@ -99,12 +99,12 @@ impl Subjects {
             self.own_tasks = None;
         }
         let timeline = &session.timeline;
-        for id in timeline.space_ids().skip(self.spaces_seen) {
+        for id in timeline.space_ids_after(self.last_seen) {
             if self.belongs_to_family(timeline.space(id)) {
                 self.family.insert(id);
                 self.need(timeline, id);
             }
-            self.spaces_seen += 1;
+            self.last_seen = id;
         }
         for &id in &usage.spaces {
             self.need(timeline, id);
@@ -118,6 +118,13 @@ impl Subjects {
         self.listed_cgroups.extend(&session.facts.cgroups);
         self.in_kernel
             .extend(usage.in_kernel.iter().map(|(_, addr)| addr));
+    }
+
+    /// Drops the processes that have left the timeline, whose `pids` may now go to other tenants.
+    pub fn forget_ended(&mut self, timeline: &Timeline, pids: &FxHashSet<Pid>) {
+        self.family.retain(|&id| timeline.has_space(id));
+        self.needed_until.retain(|&id, _| timeline.has_space(id));
+        self.pids.retain(|pid| !pids.contains(pid));
     }
 
     /// Whether a process was selected or descends from one that was. One that only reuses a selected pid is neither.

@@ -39,10 +39,11 @@ impl Resolver<'_> {
 
     /// Tells the timeline which stubs are workers. Under systrap, those run code in their leader's memory.
     pub(super) fn link_workers(&mut self) {
-        if !self.timeline().spaces.iter().any(|space| space.has_pool) {
+        if !self.timeline().spaces().any(|space| space.has_pool) {
             return;
         }
-        for id in self.timeline().space_ids() {
+        let all: Vec<AddressSpaceId> = self.timeline().space_ids().collect();
+        for id in all {
             let leader = self.leader_of(id).filter(|&leader| leader != id);
             self.session.timeline.space_mut(id).leader = leader;
         }

@@ -29,13 +29,10 @@ impl Resolver<'_> {
 
 fn sentry_without_guests(timeline: &Timeline) -> Option<Pid> {
     // Every guest has its vDSO in the pool.
-    if timeline.spaces.iter().any(|space| space.has_pool) {
+    if timeline.spaces().any(|space| space.has_pool) {
         return None;
     }
-    let sentry = timeline
-        .spaces
-        .iter()
-        .find(|space| is_sentry(timeline, space))?;
+    let sentry = timeline.spaces().find(|space| is_sentry(timeline, space))?;
     Some(sentry.pid)
 }
 

@@ -107,6 +107,12 @@ impl Jits {
             maps.retain(|writer, _| writer.process != snapshot.process.id || writer.since != since);
         }
     }
+
+    /// Drops what was kept for the other address spaces.
+    pub fn retain(&mut self, keep: impl Fn(AddressSpaceId) -> bool) {
+        self.lateness.get_mut().retain(|&id, _| keep(id));
+        self.snapshots.get_mut().retain(|&id, _| keep(id));
+    }
 }
 
 impl JitIndex for Resolver<'_> {

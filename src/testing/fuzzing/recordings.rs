@@ -40,7 +40,7 @@ pub(super) fn perf_data(bytes: &[u8]) {
         };
         let (again, new) = open(written).expect("the rewritten file is unreadable");
         assert_eq!(new.samples, session.samples);
-        assert_eq!(new.timeline.maps.len(), session.timeline.maps.len());
+        assert_eq!(new.timeline.next_map_id(), session.timeline.next_map_id());
         assert!(
             stream(&again.parts[0].1, &Edits::new()) == stream(part, &edits),
             "the records differ"
@@ -93,7 +93,7 @@ fn look_up(recording: &Recording, session: &Session) -> Result<()> {
 /// Writes every other mapping anew, with a longer name.
 pub(super) fn grow_mappings(timeline: &Timeline) -> Edits {
     let mut edits = Edits::new();
-    for map in timeline.maps.iter().step_by(2) {
+    for map in timeline.mappings().step_by(2) {
         let mut record = map.record.clone();
         record.name = Name::new([&record.name, &b".with.a.longer.name"[..]].concat());
         let mut bytes = Vec::new();

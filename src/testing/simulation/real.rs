@@ -57,8 +57,7 @@ fn recorded_facts(
 
     let mapped = session
         .timeline
-        .maps
-        .iter()
+        .mappings()
         .find(|mapped| is_app(&mapped.record.name))
         .unwrap();
     RecordedFacts {

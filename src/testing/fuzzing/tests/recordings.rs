@@ -172,7 +172,7 @@ proptest! {
         prop_assert_eq!((session.samples, session.facts.hostname.as_deref()), (samples as u64, Some("host")));
         let mappings = records.iter().filter(|record| matches!(record, TestRecord::Mapping(..)));
         let mut edits = Edits::new();
-        for (record, map) in mappings.zip(&session.timeline.maps) {
+        for (record, map) in mappings.zip(session.timeline.mappings()) {
             if matches!(record, TestRecord::Mapping(_, Some(_))) {
                 edits.insert(map.origin.position, (map.origin.size, record.edited_bytes()));
             }

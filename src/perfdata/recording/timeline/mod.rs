@@ -3,6 +3,9 @@
 //! Only the few records that change an address space are put in time order. Samples can then be
 //! looked up in any order, so they never have to be held or sorted.
 
+mod forget;
+mod numbered;
+
 use crate::base::addr::{FileOffset, ProcessAddr, Span};
 use crate::base::id::Pid;
 use crate::base::lifetime::{Lifetime, Lifetimes};
@@ -10,6 +13,7 @@ use crate::base::mapping::{Backing, JIT};
 use crate::base::text::Name;
 use crate::perfdata::record::{Change, Mmap};
 use crate::perfdata::{CpuMode, RawRecord};
+use numbered::Numbered;
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::iter;
 use std::ops::Range;
@@ -17,8 +21,8 @@ use std::ops::Range;
 /// This is deeper than any real chain of forks without an exec, and keeps a forged one cheap.
 const MAX_LINEAGE: usize = 256;
 
-/// An index into [`Timeline::maps`], or else a JIT's function, which has no record.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+/// The number of a mapping on the timeline, or else a JIT's function, which has no record.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
 pub(crate) struct MapId(pub u32);
 
 impl MapId {
@@ -29,8 +33,8 @@ impl MapId {
     }
 }
 
-/// An index into [`Timeline::spaces`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+/// The number of an address space on the timeline. The default is the kernel's, which comes first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
 pub(crate) struct AddressSpaceId(pub u32);
 
 /// Where a record is in a recording.
@@ -72,7 +76,11 @@ pub(crate) struct TimedMapping {
 pub(crate) struct AddressSpace {
     pub pid: Pid,
     pub since: u64,
+    /// When its main thread exited.
     pub exited: Option<u64>,
+    /// When any of its threads last did, and how many besides the main one have begun and not exited.
+    last_exit: u64,
+    other_threads: i64,
     /// The address space that it started as a copy of.
     pub parent: Option<AddressSpaceId>,
     /// The address space that made it, by fork or by exec.
@@ -94,8 +102,8 @@ pub(crate) type Hit = Lifetime<MapId>;
 pub(crate) const LATEST: u64 = u64::MAX - 1;
 
 pub(crate) struct Timeline {
-    pub maps: Vec<TimedMapping>,
-    pub spaces: Vec<AddressSpace>,
+    maps: Numbered<TimedMapping>,
+    spaces: Numbered<AddressSpace>,
     pub lost_records: u64,
     pub lost_samples: u64,
     /// Whether perf was told to record in a way that may miss a mapping at any time.
@@ -104,10 +112,14 @@ pub(crate) struct Timeline {
     last_loss: Option<u64>,
     /// What stands for the record of a JIT's function.
     jit: TimedMapping,
+    /// What stands for an address space that has been forgotten.
+    forgotten: AddressSpace,
     /// The address spaces of each process, oldest first.
     by_pid: FxHashMap<Pid, Vec<AddressSpaceId>>,
     /// The names of each thread, each from its time on.
     comms: FxHashMap<Pid, Vec<(u64, Name)>>,
+    /// When each thread exited whose names have not been forgotten.
+    thread_exits: Vec<(u64, Pid)>,
 }
 
 impl Default for Timeline {
@@ -120,9 +132,13 @@ impl Default for Timeline {
             space: Self::KERNEL,
         };
         let kernel = AddressSpace::default();
+        let mut spaces = Numbered::default();
+        spaces.push(kernel);
         Self {
-            maps: Vec::new(),
-            spaces: vec![kernel],
+            maps: Numbered::default(),
+            spaces,
+            forgotten: AddressSpace::default(),
+            thread_exits: Vec::new(),
             lost_records: 0,
             lost_samples: 0,
             misses_mappings: false,
@@ -167,20 +183,55 @@ impl Timeline {
     }
 
     pub fn map(&self, id: MapId) -> &TimedMapping {
-        self.maps.get(id.0 as usize).unwrap_or(&self.jit)
+        self.maps.get(id.0).unwrap_or(&self.jit)
+    }
+
+    /// The ID that the next mapping will get.
+    pub fn next_map_id(&self) -> MapId {
+        MapId(self.maps.next_number())
+    }
+
+    pub fn mappings(&self) -> impl Iterator<Item = &TimedMapping> {
+        self.maps.since(0).map(|(_, mapped)| mapped)
+    }
+
+    /// The mappings from `first` on, in the order in which they were added.
+    pub fn mappings_since(&self, first: MapId) -> impl Iterator<Item = (MapId, &TimedMapping)> {
+        self.maps
+            .since(first.0)
+            .map(|(id, mapped)| (MapId(id), mapped))
+    }
+
+    pub fn has_map(&self, id: MapId) -> bool {
+        self.maps.get(id.0).is_some()
     }
 
     pub fn space(&self, id: AddressSpaceId) -> &AddressSpace {
-        &self.spaces[id.0 as usize]
+        self.spaces.get(id.0).unwrap_or(&self.forgotten)
     }
 
     pub fn space_mut(&mut self, id: AddressSpaceId) -> &mut AddressSpace {
-        &mut self.spaces[id.0 as usize]
+        self.spaces.get_mut(id.0).unwrap_or(&mut self.forgotten)
+    }
+
+    pub fn has_space(&self, id: AddressSpaceId) -> bool {
+        self.spaces.get(id.0).is_some()
+    }
+
+    pub fn spaces(&self) -> impl Iterator<Item = &AddressSpace> {
+        self.spaces.since(0).map(|(_, space)| space)
     }
 
     /// All the address spaces but the kernel's.
-    pub fn space_ids(&self) -> impl Iterator<Item = AddressSpaceId> + use<> {
-        (1..self.spaces.len() as u32).map(AddressSpaceId)
+    pub fn space_ids(&self) -> impl Iterator<Item = AddressSpaceId> {
+        self.space_ids_after(Self::KERNEL)
+    }
+
+    /// Those that were added after `last`.
+    pub fn space_ids_after(&self, last: AddressSpaceId) -> impl Iterator<Item = AddressSpaceId> {
+        self.spaces
+            .since(last.0 + 1)
+            .map(|(id, _)| AddressSpaceId(id))
     }
 
     /// `id`, then the address space that it is a copy of, and so on.
@@ -350,15 +401,11 @@ impl Timeline {
                 // A new thread has a FORK record too.
                 if pid != parent {
                     self.fork(parent, pid, time);
+                } else if let Some(space) = self.current_space(pid) {
+                    self.space_mut(space).other_threads += 1;
                 }
             }
-            Change::Exit { pid, tid } => {
-                if pid == tid
-                    && let Some(space) = self.current_space(pid)
-                {
-                    self.space_mut(space).exited = Some(time);
-                }
-            }
+            Change::Exit { pid, tid } => self.exit(pid, tid, time),
             Change::KernelSymbol {
                 span,
                 name,
@@ -405,12 +452,26 @@ impl Timeline {
         }
     }
 
+    fn exit(&mut self, pid: Pid, tid: Pid, time: u64) {
+        self.thread_exits.push((time, tid));
+        let Some(id) = self.current_space(pid) else {
+            return;
+        };
+        let space = self.space_mut(id);
+        space.last_exit = time.max(space.last_exit);
+        if pid == tid {
+            space.exited = Some(time);
+        } else {
+            space.other_threads -= 1;
+        }
+    }
+
     fn current_space(&self, pid: Pid) -> Option<AddressSpaceId> {
         self.spaces_of(pid).last().copied()
     }
 
     fn add_space(&mut self, space: AddressSpace) -> AddressSpaceId {
-        let id = AddressSpaceId(self.spaces.len() as u32);
+        let id = AddressSpaceId(self.spaces.next_number());
         self.by_pid.entry(space.pid).or_default().push(id);
         self.spaces.push(space);
         id
@@ -440,7 +501,7 @@ impl Timeline {
     }
 
     fn add_mapping_to(&mut self, owner: AddressSpaceId, record: Mmap, time: u64, origin: Origin) {
-        let id = MapId(self.maps.len() as u32);
+        let id = self.next_map_id();
         let space = self.space_mut(owner);
         if record.is_code() {
             space.maps.push(id);
@@ -477,7 +538,7 @@ impl Timeline {
     ) -> Vec<MapId> {
         let mut added = Vec::new();
         for (time, span, name) in mappings {
-            added.push(MapId(self.maps.len() as u32));
+            added.push(self.next_map_id());
             self.maps.push(TimedMapping {
                 record: kernel_record(span, name.unwrap_or(Name::new(Self::SYMBOL))),
                 time,
@@ -487,14 +548,16 @@ impl Timeline {
         }
 
         // Lifetimes must be inserted in the order of time, so the kernel's are made again from the start.
-        let kernel = &mut self.spaces[Self::KERNEL.0 as usize];
-        kernel.maps.extend(&added);
-        kernel.maps.sort_by_key(|id| self.maps[id.0 as usize].time);
-        kernel.lifetimes = Lifetimes::default();
-        for &id in &kernel.maps {
-            let TimedMapping { record, time, .. } = &self.maps[id.0 as usize];
-            kernel.lifetimes.insert(record.span, *time, Some(id));
+        let mut maps = [&self.space(Self::KERNEL).maps[..], &added].concat();
+        maps.sort_by_key(|&id| self.map(id).time);
+        let mut lifetimes = Lifetimes::default();
+        for &id in &maps {
+            let TimedMapping { record, time, .. } = self.map(id);
+            lifetimes.insert(record.span, *time, Some(id));
         }
+        let kernel = self.space_mut(Self::KERNEL);
+        kernel.maps = maps;
+        kernel.lifetimes = lifetimes;
         added
     }
 }
@@ -521,7 +584,7 @@ pub(crate) fn entry_at<T>(
 mod tests {
     use super::*;
 
-    fn mapping(pid: Pid, start: u64, name: &str) -> Change {
+    pub(super) fn mapping(pid: Pid, start: u64, name: &str) -> Change {
         let span = Span::sized(ProcessAddr(start), 0x1000);
         let name = Name::new(name);
         Change::Mmap(Mmap::new(
