@@ -376,22 +376,13 @@ impl Events {
         self.trailer_field(record, TIME).unwrap_or(0)
     }
 
-    /// The ID and the timestamp of a record that the kernel wrote, if it has both.
-    pub fn source_of(&self, record: RawRecord<'_>) -> Option<(u64, u64)> {
-        let (_, event) = self.of(record)?;
-        if record.kind() >= kind::HEADER_ATTR || !event.has(ID | IDENTIFIER) || !event.has(TIME) {
+    /// The ID of the counter that a record is from, if it is one of the kernel's kinds and has that.
+    pub fn id_of(&self, record: RawRecord<'_>) -> Option<u64> {
+        let first = self.list.first()?;
+        if record.kind() >= kind::HEADER_ATTR || !first.has(ID | IDENTIFIER) {
             return None;
         }
-        let id = Fields(record.0).at(event.id_offset(record)).u64()?;
-        let time = if record.kind() == kind::SAMPLE {
-            record
-                .body()
-                .at(event.size_of(IDENTIFIER | IP | TID))
-                .u64()?
-        } else {
-            self.time_of(record)
-        };
-        (time != 0).then_some((id, time))
+        Fields(record.0).at(first.id_offset(record)).u64()
     }
 
     /// Whether the kernel counts the records that it drops, so that perf can give their total at the end.

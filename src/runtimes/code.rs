@@ -121,6 +121,11 @@ impl JitCode {
         layers.any(|layer| layer.lists_any(span, since))
     }
 
+    /// Whether the writes to the process's map show that it holds lines back.
+    pub fn shows_holding_back(&self) -> bool {
+        self.layers.iter().any(|layer| layer.shows_holding_back)
+    }
+
     /// Whether the process's map got its first line for `addr` only after `time`.
     pub fn maps_only_later(&self, addr: ProcessAddr, time: u64) -> bool {
         let mut layers = self.layers.iter();

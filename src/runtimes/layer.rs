@@ -9,8 +9,9 @@
 //! ```
 
 use super::dump;
-use super::load::{ByteRange, CodeLoad, ListedFunction};
+use super::load::{ByteRange, CodeLoad, ListedFunction, NEVER};
 use super::log::LogFormat;
+use super::scope::Delivery;
 use crate::base::addr::{ProcessAddr, Span};
 use crate::base::lifetime::{Lifetime, Lifetimes};
 use crate::base::limits;
@@ -31,6 +32,11 @@ pub(super) struct Layer {
     lifetimes: Lifetimes<Occupant>,
     /// Where functions came and went that were never seen.
     reused_range: Span<ProcessAddr>,
+    /// Whether any function has taken the place of another.
+    has_reused_addresses: bool,
+    /// Whether any load shows that its runtime holds lines back.
+    pub shows_holding_back: bool,
+    pub delivery: Delivery,
 }
 
 /// The load that holds some addresses.
@@ -121,6 +127,9 @@ impl Layer {
             loads: Vec::new(),
             lifetimes: Lifetimes::default(),
             reused_range: Span::default(),
+            has_reused_addresses: false,
+            shows_holding_back: false,
+            delivery: Delivery::Prompt,
         }
     }
 
@@ -175,6 +184,8 @@ impl Layer {
         let after = self.earliest_start(index, &displaced);
         let taken_over = self.taken_over(index, after, &displaced);
         self.loads[index as usize].after = after;
+        self.has_reused_addresses |= taken_over.is_some();
+        self.shows_holding_back |= self.load(index).shows_holding_back;
 
         let mut occupant = Occupant {
             load: index,
@@ -287,7 +298,11 @@ impl Layer {
         let load = self.load(occupant.load);
         let is_in_gap = load.has_gap_at(time);
         let may_be_absent = phase != LoadPhase::Settled || is_in_gap;
-        if is_too_early || (occupant.took_over && may_be_absent) {
+        let may_have_unwritten_successor = self.delivery == Delivery::HeldBack
+            && self.has_reused_addresses
+            && load.covered != NEVER
+            && time >= self.covered(load).end;
+        if is_too_early || may_have_unwritten_successor || (occupant.took_over && may_be_absent) {
             return Owner::Contested;
         }
         let is_covered = self.covered(load).contains(&time) && !is_in_gap;

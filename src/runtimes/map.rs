@@ -5,6 +5,9 @@ use super::log::Text;
 use super::scope::{Delivery, LogScope};
 use crate::symbols::map_file::{self, MapLine};
 
+/// Lines that came within this many nanoseconds, as between two quick polls, are from one write.
+const AT_ONCE: u64 = 3_000_000;
+
 /// The lines from the offset `from` on. `previous_held_at` is the last time at which an earlier file of this name is
 /// known to have held, or 0.
 pub(super) fn loads(
@@ -24,11 +27,15 @@ pub(super) fn loads(
         .map(|line| load_of(line, text, scope, previous_held_at))
         .collect();
     for together in loads.chunk_by_mut(|one, next| one.by == next.by) {
-        let was_seen_to_come = together[0].after > previous_held_at;
-        if was_seen_to_come
-            && (scope.delivery == Delivery::HeldBack || has_rivals(together, text, scope))
-        {
+        let first = &together[0];
+        if first.after <= previous_held_at {
+            continue;
+        }
+        let came_at_once = first.by.saturating_sub(first.after) < AT_ONCE;
+        let has_rivals = has_rivals(together, text, scope);
+        if has_rivals || scope.delivery == Delivery::HeldBack {
             for load in together {
+                load.shows_holding_back = has_rivals && came_at_once;
                 allow_for_delay(load, text, scope, previous_held_at);
             }
         }
@@ -36,8 +43,8 @@ pub(super) fn loads(
     loads
 }
 
-/// Whether two of the lines that came together give other names to one piece of sampled code. The runtime had no
-/// reason to list the first just as it replaced it, so it has probably kept both for a while.
+/// Whether two of the lines that came together give other names to one piece of sampled code. Unless the log was
+/// unread for long, the runtime had no reason to list the first just as it replaced it, and has kept both for a while.
 fn has_rivals(together: &[CodeLoad], text: &Text, scope: &LogScope<'_>) -> bool {
     let mut functions: Vec<&ListedFunction> = together.iter().map(|load| &load.function).collect();
     functions.sort_unstable_by_key(|function| function.span.start);

@@ -73,6 +73,9 @@ fn layer_of_files(kind: LogFormat, texts: Vec<Text>, scope: &LogScope<'_>) -> Rc
     }
     let known_until = texts.iter().map(|text| scope.known_until(text)).collect();
     let mut layer = Layer::empty(kind);
+    if kind == LogFormat::Map {
+        layer.delivery = scope.delivery;
+    }
     layer.extend(
         texts.into_iter().map(|text| text.bytes).collect(),
         known_until,

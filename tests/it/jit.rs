@@ -61,7 +61,7 @@ fn a_line_that_was_held_back_does_not_leave_its_samples_to_the_function_before()
     lab.with_each_perf(|| {
         record_and_score(&lab, "", &workload).assert(0.0);
         lab.sh(&format!(
-            "perfmap-gen perf record $SAMPLING -m 1 -o - -- {workload} > perf.data"
+            "perfmap-gen perf record $SAMPLING --no-buffering -o - -- {workload} > perf.data"
         ));
         lab.score_by_address("").assert(0.0);
     });

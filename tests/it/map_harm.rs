@@ -68,10 +68,10 @@ fn watch_takes_its_map_away_when_a_root_launcher_runs_another_user_s_program() {
     );
     let mut script = launcher(&lab, "", &format!("{user} sh jit"));
     let map = script.map_path();
-    let _sidecar = start_watch(
-        &lab,
-        &format!("--all-maps --interval 1h --pid {}", script.pid),
-    );
+    let _sidecar = lab.spawn(&format!(
+        "exec perfmap-gen watch --all-maps --interval 1h --pid {}",
+        script.pid
+    ));
     wait_until("it has a map", || Path::new(&map).exists());
     script.send_line();
     script.wait_for("ready", 2);

@@ -10,12 +10,27 @@
 //! ```
 
 use crate::base::addr::PAGE;
+use crate::base::id::Pid;
 use crate::perfdata::attr::Events;
+use crate::perfdata::sample::Sample;
 use crate::perfdata::{RawRecord, kind};
 use rustc_hash::FxHashMap;
 
-/// A buffer counts as full if it has less room than the longest record of a mapping, and less than an eighth of its size.
-const LONGEST_MAPPING_RECORD: u64 = libc::PATH_MAX as u64 + 128;
+/// The size of a mapping's record whose path has 400 bytes. A buffer with less room than this counts as full.
+const MAPPING_RECORD: u64 = 512;
+/// A buffer that cannot hold this many samples loses them all the time, and says so.
+const FEWEST_RECORDS: u64 = 4;
+/// A longer time between two samples is a pause, and says nothing of their period.
+const LONGEST_PERIOD: u64 = 20_000_000;
+
+/// A record that the kernel wrote.
+#[derive(Clone, Copy, Default)]
+struct Written {
+    bytes: u64,
+    time: u64,
+    /// Its thread, if it is a sample.
+    sampled: Option<Pid>,
+}
 
 /// What perf has last taken out of one buffer.
 #[derive(Default)]
@@ -24,7 +39,23 @@ struct Level {
     bytes: u64,
     /// What it took in the round just before. That space is not free until perf has written those records.
     bytes_before: u64,
-    last_time: u64,
+    first: Written,
+    last: Written,
+    /// The time from the record before the last to the last.
+    period: u64,
+}
+
+impl Level {
+    /// Whether the thread of its last sample has the very next one in the record `next`. perf wakes when a buffer is half
+    /// full, so two rounds often add up to a whole one. But this thread has left before it could lose anything.
+    fn goes_on_in(&self, next: Written) -> bool {
+        let soon = self.last.time
+            ..self
+                .last
+                .time
+                .saturating_add(2 * self.period.min(LONGEST_PERIOD));
+        next.sampled.is_some() && next.sampled == self.last.sampled && soon.contains(&next.time)
+    }
 }
 
 #[derive(Default)]
@@ -33,23 +64,17 @@ pub(super) struct Buffers {
     of_id: FxHashMap<u64, u64>,
     levels: FxHashMap<u64, Level>,
     round: u64,
-    /// The most that perf has taken out of a buffer at once. All buffers have one size, which is at least this.
-    most_taken: u64,
+    /// All buffers have one size, which is at least this.
+    least_size: u64,
     latest: u64,
 }
 
 impl Buffers {
     pub fn add(&mut self, record: RawRecord<'_>, events: &Events) {
         match record.kind() {
-            kind::FINISHED_ROUND => self.round += 1,
+            kind::FINISHED_ROUND => self.end_round(),
             kind::ID_INDEX => self.add_ids(record),
-            _ => {
-                if let Some((id, time)) = events.source_of(record)
-                    && let Some(&buffer) = self.of_id.get(&id)
-                {
-                    self.take(buffer, record.0.len() as u64, time);
-                }
-            }
+            _ => self.add_written(record, events),
         }
     }
 
@@ -64,35 +89,76 @@ impl Buffers {
         }
     }
 
-    fn take(&mut self, buffer: u64, bytes: u64, time: u64) {
-        let level = self.levels.entry(buffer).or_default();
-        if level.round != self.round {
-            let was_read_just_before = level.round + 1 == self.round;
-            *level = Level {
-                round: self.round,
-                bytes_before: if was_read_just_before { level.bytes } else { 0 },
-                ..Level::default()
-            };
+    fn add_written(&mut self, record: RawRecord<'_>, events: &Events) {
+        let Some(&buffer) = events.id_of(record).and_then(|id| self.of_id.get(&id)) else {
+            return;
+        };
+        let (time, sampled) = match Sample::parse(record, events) {
+            Some(sample) => (sample.time, Some(sample.tid)),
+            None => (events.time_of(record), None),
+        };
+        // The records that perf makes up have been in no buffer.
+        if time != 0 {
+            let bytes = record.0.len() as u64;
+            self.take(
+                buffer,
+                Written {
+                    bytes,
+                    time,
+                    sampled,
+                },
+            );
         }
-        level.bytes += bytes;
-        level.last_time = level.last_time.max(time);
-        self.most_taken = self.most_taken.max(level.bytes);
-        self.latest = self.latest.max(time);
+    }
+
+    fn take(&mut self, buffer: u64, record: Written) {
+        let level = self.levels.entry(buffer).or_default();
+        if level.round != self.round || level.bytes == 0 {
+            let was_read_just_before = level.round + 1 == self.round;
+            level.bytes_before = if was_read_just_before { level.bytes } else { 0 };
+            level.round = self.round;
+            level.bytes = 0;
+            level.first = record;
+        }
+        level.bytes += record.bytes;
+        level.period = record.time.saturating_sub(level.last.time);
+        level.last = record;
+        self.least_size = self
+            .least_size
+            .max(level.bytes)
+            .max(FEWEST_RECORDS * record.bytes);
+        self.latest = self.latest.max(record.time);
+    }
+
+    fn end_round(&mut self) {
+        let mut left = Vec::new();
+        for (&buffer, level) in self.suspects() {
+            let mut others = self.levels.iter().filter(|(other, _)| **other != buffer);
+            if others.any(|(_, other)| level.goes_on_in(other.first)) {
+                left.push(buffer);
+            }
+        }
+        self.levels.retain(|buffer, _| !left.contains(buffer));
+        self.round += 1;
     }
 
     /// A buffer's size is a power of two, and the stream does not say which.
     fn may_fill_a_buffer(&self, bytes: u64) -> bool {
-        let size = bytes.max(self.most_taken).max(PAGE).next_power_of_two();
-        size - bytes < LONGEST_MAPPING_RECORD.min(size / 8)
+        let size = bytes.max(self.least_size).max(PAGE).next_power_of_two();
+        size - bytes < MAPPING_RECORD
     }
 
-    /// Whether a buffer may have been full at its last record, and others have had later ones.
-    pub fn may_hide_a_loss(&self) -> bool {
-        self.levels.values().any(|level| {
+    /// The buffers that may have been full at their last record, while others have had later ones.
+    fn suspects(&self) -> impl Iterator<Item = (&u64, &Level)> {
+        self.levels.iter().filter(|(_, level)| {
             let may_be_full = self.may_fill_a_buffer(level.bytes)
                 || self.may_fill_a_buffer(level.bytes_before + level.bytes);
-            may_be_full && level.last_time < self.latest
+            may_be_full && level.last.time < self.latest
         })
+    }
+
+    pub fn may_hide_a_loss(&self) -> bool {
+        self.suspects().next().is_some()
     }
 
     /// Forgets what the buffers had, once the loss that they may hide has been allowed for.
@@ -105,16 +171,35 @@ impl Buffers {
 mod tests {
     use super::*;
 
-    /// Each round has what perf took out of the buffers 0 and 1, in that order of time.
-    fn may_hide_a_loss(rounds: &[[u64; 2]]) -> bool {
+    const SAMPLE: u64 = 48;
+
+    /// Each round has how many samples perf took out of the buffers 0 and 1, in that order of time. They are of one
+    /// thread, which misses `missed` periods at each change of buffer.
+    fn may_hide_a_loss(rounds: &[[u64; 2]], bytes: u64, missed: u64) -> bool {
         let mut buffers = Buffers::default();
+        let mut time = 0;
+        let mut current = 0;
         for round in rounds {
-            for (buffer, &bytes) in round.iter().enumerate() {
-                if bytes > 0 {
-                    buffers.take(buffer as u64, bytes, buffers.latest + 1);
+            for (buffer, &samples) in (0..).zip(round) {
+                for _ in 0..samples {
+                    time += if buffer == current {
+                        100
+                    } else {
+                        100 * (1 + missed)
+                    };
+                    current = buffer;
+                    let sampled = Some(7);
+                    buffers.take(
+                        buffer,
+                        Written {
+                            bytes,
+                            time,
+                            sampled,
+                        },
+                    );
                 }
             }
-            buffers.round += 1;
+            buffers.end_round();
         }
         buffers.may_hide_a_loss()
     }
@@ -122,23 +207,29 @@ mod tests {
     #[test]
     fn only_a_full_buffer_that_has_fallen_silent_may_hide_a_loss() {
         let cases: [(&[[u64; 2]], bool); 10] = [
-            (&[[4080, 48]], true),
-            (&[[524_280, 0], [0, 48], [0, 48]], true),
-            (&[[3000, 48]], false),
-            (&[[300_000, 48]], false),
+            (&[[85, 1]], true),
+            (&[[10_922, 0], [0, 1], [0, 1]], true),
+            (&[[60, 1]], false),
+            (&[[6000, 1]], false),
             // Nothing has run since.
-            (&[[4080, 0]], false),
+            (&[[85, 0]], false),
             // The next record would have brought the report.
-            (&[[4080, 48], [48, 48]], false),
+            (&[[85, 1], [1, 1]], false),
             // The buffers have turned out to be larger.
-            (&[[4080, 48], [0, 9000]], false),
+            (&[[85, 1], [0, 200]], false),
             // It filled up while perf was still writing its earlier records.
-            (&[[2064, 0], [2016, 48]], true),
-            (&[[2064, 0], [0, 48], [2016, 48]], false),
-            (&[[2064, 0], [2400, 48]], false),
+            (&[[43, 0], [42, 1]], true),
+            (&[[43, 0], [0, 1], [42, 1]], false),
+            (&[[43, 0], [50, 1]], false),
         ];
         for (rounds, expected) in cases {
-            assert_eq!(may_hide_a_loss(rounds), expected, "{rounds:?}");
+            assert_eq!(may_hide_a_loss(rounds, SAMPLE, 5), expected, "{rounds:?}");
+            assert!(!may_hide_a_loss(rounds, SAMPLE, 0), "{rounds:?}");
         }
+    }
+
+    #[test]
+    fn one_large_sample_fills_no_buffer() {
+        assert!(!may_hide_a_loss(&[[1, 0], [1, 0], [0, 1]], 65_528, 5));
     }
 }

@@ -15,6 +15,7 @@ mod pace;
 
 use super::Totals;
 use crate::base::error::{Context, Error, Result};
+use crate::base::log;
 use crate::capture::env::Env;
 use crate::capture::evidence;
 use crate::perfdata::header;
@@ -149,6 +150,10 @@ impl<W: Write> Stream<'_, W> {
                 break;
             }
         }
+        log::warn(
+            "one of perf's buffers was full and may have lost records, so some names are unproven; \
+             record with a larger -m, or to a file",
+        );
         let session = &mut self.resolver.session;
         session.timeline.note_loss(session.latest());
         self.input.buffers.clear();

@@ -34,6 +34,12 @@ pub(super) struct Lateness {
 }
 
 impl Lateness {
+    /// Takes in samples of a process that has no log yet.
+    pub fn add_unlisted(&mut self, runs: &[FirstRun]) {
+        let room = MOST_UNLISTED - self.unlisted.len();
+        self.unlisted.extend(runs.iter().take(room));
+    }
+
     pub fn add(&mut self, runs: &[FirstRun], code: &JitCode) {
         let earlier = std::mem::take(&mut self.unlisted);
         // The last answer, which most of the next addresses share.
@@ -62,6 +68,15 @@ pub(super) fn any_is_in(runs: &[FirstRun], span: Span<ProcessAddr>) -> bool {
 }
 
 impl Resolver<'_> {
+    /// Keeps some samples of a process that has no log, since a later batch of a stream may bring their lines.
+    pub(super) fn note_unlisted(&self, space: AddressSpaceId) {
+        let runs = self.first_runs(space);
+        if !runs.is_empty() {
+            let mut all = self.jits.lateness.borrow_mut();
+            all.entry(space).or_default().add_unlisted(runs);
+        }
+    }
+
     pub(super) fn first_runs(&self, space: AddressSpaceId) -> &[FirstRun] {
         let all = self.jits.first_runs.get_or_init(|| self.find_first_runs());
         all.get(&space).map_or(&[], Vec::as_slice)

@@ -87,6 +87,7 @@ impl Resolver<'_> {
             None => snapshots.iter().find_map(|own| self.inherited_before(own)),
         };
         if logs.is_empty() && inherited.is_none() {
+            self.note_unlisted(id);
             return None;
         }
         let writer = LogWriter {
@@ -269,18 +270,23 @@ impl Resolver<'_> {
         logs: Vec<Log>,
         writer: LogWriter,
     ) -> Option<Rc<JitCode>> {
-        if !logs
-            .iter()
-            .any(|log| LogFormat::of(&log.name) == LogFormat::Map)
-        {
+        let is_map = |log: &Log| LogFormat::of(&log.name) == LogFormat::Map;
+        if !logs.iter().any(is_map) {
             return self.read(logs, writer, Delivery::Prompt, &[]);
         }
         let runs = self.first_runs(space);
         let mut all = self.jits.lateness.borrow_mut();
         let lateness = all.entry(space).or_default();
         if lateness.delivery == Delivery::Prompt {
-            let code = self.read(logs.clone(), writer.clone(), Delivery::Prompt, runs)?;
+            let Some(code) = self.read(logs.clone(), writer.clone(), Delivery::Prompt, runs) else {
+                lateness.add_unlisted(runs);
+                return None;
+            };
             lateness.add(runs, &code);
+            // The runtimes that we know write each line at once, and may give one piece of code two names.
+            if code.shows_holding_back() && self.runtime(space).is_none() {
+                lateness.delivery = Delivery::HeldBack;
+            }
             if lateness.delivery == Delivery::Prompt {
                 return Some(code);
             }

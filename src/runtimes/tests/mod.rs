@@ -131,7 +131,7 @@ fn a_line_that_may_have_been_held_back_is_as_old_as_the_write_before_it() {
     };
     let cases: [(&[u8], _, _); 5] = [
         (b"10 8 b\n20 8 c\n", &sampled, "aaa?b"),
-        (b"10 8 b\n20 8 c\n", &held_back, "a???B"),
+        (b"10 8 b\n20 8 c\n", &held_back, "a????"),
         // Two functions came at once for one address.
         (b"10 8 b\n20 8 c\n20 8 d\n", &sampled, "a???b"),
         (b"10 8 b\n20 8 c\n20 8 c\n", &sampled, "aaa?b"),
@@ -143,6 +143,7 @@ fn a_line_that_may_have_been_held_back_is_as_old_as_the_write_before_it() {
             [(b"10 8 a\n", 0, 10), (b"40 8 e\n", 20, 30), (lines, 40, 50)];
         let map = JitCode::new(vec![watched("perf-1.map", &parts)], scope, None).unwrap();
         assert_eq!(names(&map, 0x10, &[15, 25, 35, 45, 55]), expected);
+        assert_eq!(map.shows_holding_back(), expected == "a???b");
     }
 }
 
