@@ -121,9 +121,11 @@ impl JitCode {
         layers.any(|layer| layer.lists_any(span, since))
     }
 
-    /// Whether the writes to the process's map show that it holds lines back.
+    /// Whether the writes to the process's map show that it holds lines back. One may only be the start of a busy time.
     pub fn shows_holding_back(&self) -> bool {
-        self.layers.iter().any(|layer| layer.shows_holding_back)
+        self.layers
+            .iter()
+            .any(|layer| layer.signs_of_holding_back > 1)
     }
 
     /// Whether the process's map got its first line for `addr` only after `time`.

@@ -34,8 +34,8 @@ pub(super) struct Layer {
     reused_range: Span<ProcessAddr>,
     /// Whether any function has taken the place of another.
     has_reused_addresses: bool,
-    /// Whether any load shows that its runtime holds lines back.
-    pub shows_holding_back: bool,
+    /// How many writes seem to have been held back.
+    pub signs_of_holding_back: usize,
     pub delivery: Delivery,
 }
 
@@ -128,7 +128,7 @@ impl Layer {
             lifetimes: Lifetimes::default(),
             reused_range: Span::default(),
             has_reused_addresses: false,
-            shows_holding_back: false,
+            signs_of_holding_back: 0,
             delivery: Delivery::Prompt,
         }
     }
@@ -185,7 +185,7 @@ impl Layer {
         let taken_over = self.taken_over(index, after, &displaced);
         self.loads[index as usize].after = after;
         self.has_reused_addresses |= taken_over.is_some();
-        self.shows_holding_back |= self.load(index).shows_holding_back;
+        self.signs_of_holding_back += usize::from(self.load(index).is_sign_of_holding_back);
 
         let mut occupant = Occupant {
             load: index,

@@ -44,8 +44,8 @@ pub(super) struct CodeLoad {
     pub until: u64,
     /// Whether a function that was never seen may have been there after `after`.
     pub may_follow_unseen_code: bool,
-    /// Whether its line shows that the runtime holds lines back.
-    pub shows_holding_back: bool,
+    /// Whether its line is the first of a write that seems to have been held back.
+    pub is_sign_of_holding_back: bool,
     /// The time in which the source would have shown other code there. Outside it, the name is not proven.
     pub covered: Range<u64>,
     /// The times at which it may have gone and come back, unseen. They are not covered.
@@ -62,7 +62,7 @@ impl CodeLoad {
             held_until: 0,
             until: u64::MAX,
             may_follow_unseen_code: false,
-            shows_holding_back: false,
+            is_sign_of_holding_back: false,
             covered: ALWAYS,
             gaps: None,
         }

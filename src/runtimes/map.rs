@@ -5,9 +5,6 @@ use super::log::Text;
 use super::scope::{Delivery, LogScope};
 use crate::symbols::map_file::{self, MapLine};
 
-/// Lines that came within this many nanoseconds, as between two quick polls, are from one write.
-const AT_ONCE: u64 = 3_000_000;
-
 /// The lines from the offset `from` on. `previous_held_at` is the last time at which an earlier file of this name is
 /// known to have held, or 0.
 pub(super) fn loads(
@@ -31,11 +28,10 @@ pub(super) fn loads(
         if first.after <= previous_held_at {
             continue;
         }
-        let came_at_once = first.by.saturating_sub(first.after) < AT_ONCE;
         let has_rivals = has_rivals(together, text, scope);
+        together[0].is_sign_of_holding_back = has_rivals && ends_a_pause(first, text, scope);
         if has_rivals || scope.delivery == Delivery::HeldBack {
             for load in together {
-                load.shows_holding_back = has_rivals && came_at_once;
                 allow_for_delay(load, text, scope, previous_held_at);
             }
         }
@@ -56,6 +52,14 @@ fn has_rivals(together: &[CodeLoad], text: &Text, scope: &LogScope<'_>) -> bool 
             && name(pair[0]) != name(pair[1])
             && ((scope.is_sampled)(pair[0].span) || (scope.is_sampled)(pair[1].span))
     })
+}
+
+/// Whether a line came in less time than the log had been seen to rest before it, so that the watcher was not slow.
+fn ends_a_pause(load: &CodeLoad, text: &Text, scope: &LogScope<'_>) -> bool {
+    let before = &text.bytes[..load.function.name.start as usize];
+    let previous_end = memchr::memrchr(b'\n', before).unwrap_or(0);
+    let previous_write = scope.written(text, previous_end, |_| true);
+    load.by.saturating_sub(load.after) < load.after.saturating_sub(previous_write.end)
 }
 
 /// A line that was held back may be as old as the write before it. Its name is proven only once it has come.

@@ -204,7 +204,7 @@ pub(in crate::runtimes) fn layer(texts: &[Text], scope: &LogScope<'_>) -> Rc<Lay
             until,
             may_follow_unseen_code: !is_lasting,
             gaps: None,
-            shows_holding_back: false,
+            is_sign_of_holding_back: false,
             covered,
         });
     }

@@ -143,7 +143,29 @@ fn a_line_that_may_have_been_held_back_is_as_old_as_the_write_before_it() {
             [(b"10 8 a\n", 0, 10), (b"40 8 e\n", 20, 30), (lines, 40, 50)];
         let map = JitCode::new(vec![watched("perf-1.map", &parts)], scope, None).unwrap();
         assert_eq!(names(&map, 0x10, &[15, 25, 35, 45, 55]), expected);
-        assert_eq!(map.shows_holding_back(), expected == "a???b");
+    }
+}
+
+#[test]
+fn rivals_that_come_at_once_after_each_pause_show_that_lines_are_held_back() {
+    let sampled = LogScope {
+        is_sampled: &|_| true,
+        ..SCOPE
+    };
+    let cases: [(&[(i64, i64)], bool); 4] = [
+        (&[(50, 60), (100, 110)], true),
+        (&[(50, 60)], false),
+        // The runtime has become busy, or the watcher is slow.
+        (&[(50, 60), (60, 70), (70, 80)], false),
+        (&[(20, 60), (70, 110)], false),
+    ];
+    for (times, expected) in cases {
+        let mut parts: Vec<(&[u8], _, _)> = vec![(b"10 8 a\n", 0, 10)];
+        for &(after, by) in times {
+            parts.push((b"10 8 b\n10 8 c\n", after, by));
+        }
+        let map = JitCode::new(vec![watched("perf-1.map", &parts)], &sampled, None).unwrap();
+        assert_eq!(map.shows_holding_back(), expected, "{times:?}");
     }
 }
 

@@ -204,7 +204,7 @@ impl Collections<'_> {
             until,
             // Where addresses get reused, new code has most likely taken the place of code that was just collected.
             may_follow_unseen_code: stay.is_successor,
-            shows_holding_back: false,
+            is_sign_of_holding_back: false,
             covered: proven,
             gaps,
         })
