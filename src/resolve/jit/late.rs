@@ -40,7 +40,8 @@ impl Lateness {
         self.unlisted.extend(runs.iter().take(room));
     }
 
-    pub fn add(&mut self, runs: &[FirstRun], code: &JitCode) {
+    /// Takes in samples, and says whether any of them, or of the earlier ones that had no line, came before its line.
+    pub fn finds_early_sample(&mut self, runs: &[FirstRun], code: &JitCode) -> bool {
         let earlier = std::mem::take(&mut self.unlisted);
         // The last answer, which most of the next addresses share.
         let mut known = None;
@@ -51,14 +52,12 @@ impl Lateness {
             let found = known.get_or_insert_with(|| code.at(run.addr, run.time));
             match &found.owner {
                 Some(owner) if owner.is_listed() => {}
-                Some(_) if code.maps_only_later(run.addr, run.time) => {
-                    self.delivery = Delivery::HeldBack;
-                    return;
-                }
+                Some(_) if code.maps_only_later(run.addr, run.time) => return true,
                 None if self.unlisted.len() < MOST_UNLISTED => self.unlisted.push(run),
                 _ => {}
             }
         }
+        false
     }
 }
 

@@ -4,7 +4,8 @@
 //! its own when a sample first meets it, and is then like any mapping.
 //!
 //! [`sources`] and [`left`] find the logs that speak of an address space. `runtimes` works out from those which
-//! function was where, and when, once [`late`] has said whether a map's lines came in time. [`advice`] says what to do if there are none.
+//! function was where, and when, once [`late`] has said whether a map's lines came in time. [`advice`] says what to do
+//! if there are no logs.
 
 mod advice;
 mod late;

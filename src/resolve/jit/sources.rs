@@ -282,14 +282,13 @@ impl Resolver<'_> {
                 lateness.add_unlisted(runs);
                 return None;
             };
-            lateness.add(runs, &code);
-            // The runtimes that we know write each line at once, and may give one piece of code two names.
-            if code.shows_holding_back() && self.runtime(space).is_none() {
-                lateness.delivery = Delivery::HeldBack;
-            }
-            if lateness.delivery == Delivery::Prompt {
+            let seems_late = lateness.finds_early_sample(runs, &code) || code.shows_holding_back();
+            // The runtimes that we know write each line at once. V8 only seems not to: it may list WebAssembly a
+            // moment late, and give one piece of code two names.
+            if !seems_late || self.runtime(space).is_some() {
                 return Some(code);
             }
+            lateness.delivery = Delivery::HeldBack;
         }
         self.read(logs, writer, Delivery::HeldBack, runs)
     }
