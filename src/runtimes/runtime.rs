@@ -165,6 +165,11 @@ static RUNTIMES: [Runtime; 15] = [
 ];
 
 impl Runtime {
+    /// Whether the lines in its process's map are its own, which it writes at once. CPython may have any JIT in it.
+    pub fn lists_promptly(&self) -> bool {
+        self.listing != Listing::Trampolines
+    }
+
     /// Whether each frame of its code has the caller's frame pointer beside the return address.
     pub fn has_frames(&self) -> bool {
         [JVM, DOTNET, NODE, "Deno", "wasmtime"].contains(&self.name)

@@ -11,6 +11,7 @@ use crate::resolve::Resolver;
 use crate::resolve::clocks::Moment;
 use crate::resolve::evidence::SnapshotSource;
 use crate::resolve::indexed::IndexedSnapshot;
+use crate::runtimes::runtime::Runtime;
 use crate::runtimes::{Completeness, Delivery, Inherited, JitCode, Log, LogFormat, LogScope};
 use crate::sys::clock::ticks_to_nanos;
 use std::collections::{BTreeMap, BTreeSet};
@@ -283,9 +284,8 @@ impl Resolver<'_> {
                 return None;
             };
             let seems_late = lateness.finds_early_sample(runs, &code) || code.shows_holding_back();
-            // The runtimes that we know write each line at once. V8 only seems not to: it may list WebAssembly a
-            // moment late, and give one piece of code two names.
-            if !seems_late || self.runtime(space).is_some() {
+            // V8 may list WebAssembly a moment late, and give one piece of code two names.
+            if !seems_late || self.runtime(space).is_some_and(Runtime::lists_promptly) {
                 return Some(code);
             }
             lateness.delivery = Delivery::HeldBack;
