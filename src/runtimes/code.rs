@@ -128,10 +128,10 @@ impl JitCode {
             .any(|layer| layer.signs_of_holding_back > 1)
     }
 
-    /// Whether the process's map got its first line for `addr` only after `time`.
-    pub fn maps_only_later(&self, addr: ProcessAddr, time: u64) -> bool {
+    /// Whether the process's map got its first line for `addr` with its first write after `time`.
+    pub fn maps_with_next_write(&self, addr: ProcessAddr, time: u64) -> bool {
         let mut layers = self.layers.iter();
-        layers.any(|layer| layer.kind == LogFormat::Map && layer.lists_only_later(addr, time))
+        layers.any(|layer| layer.kind == LogFormat::Map && layer.lists_with_next_write(addr, time))
     }
 
     /// What was at `addr` at `time`, with the addresses and times around that have the same answer.

@@ -242,10 +242,17 @@ impl Layer {
         latest.any(|(_, occupant)| self.load(occupant.load).by >= since)
     }
 
-    /// Whether nothing had been listed at `addr` by `time`, and something was later.
-    pub fn lists_only_later(&self, addr: ProcessAddr, time: u64) -> bool {
-        let indexed = self.lifetimes.at(addr, time);
-        indexed.owner.is_none() && indexed.during.end < u64::MAX
+    /// Whether nothing had been listed at `addr` by `time`, and something was with the very next write. A line that
+    /// was held back would be in that one, so a later line only shows that unlisted code was there first.
+    pub fn lists_with_next_write(&self, addr: ProcessAddr, time: u64) -> bool {
+        let before = self.lifetimes.at(addr, time);
+        let Some(first) = self.lifetimes.at(addr, before.during.end).owner else {
+            return false;
+        };
+        let listed_by = self.load(first.load).by;
+        let earlier_writes = self.loads.partition_point(|load| load.by < listed_by);
+        let previous = self.loads[..earlier_writes].last();
+        before.owner.is_none() && previous.is_none_or(|previous| previous.after <= time)
     }
 
     /// What was at `addr` at `time`, with the addresses and times around that have the same answer.

@@ -52,7 +52,7 @@ impl Lateness {
             let found = known.get_or_insert_with(|| code.at(run.addr, run.time));
             match &found.owner {
                 Some(owner) if owner.is_listed() => {}
-                Some(_) if code.maps_only_later(run.addr, run.time) => return true,
+                Some(_) if code.maps_with_next_write(run.addr, run.time) => return true,
                 None if self.unlisted.len() < MOST_UNLISTED => self.unlisted.push(run),
                 _ => {}
             }

@@ -147,6 +147,26 @@ fn a_line_that_may_have_been_held_back_is_as_old_as_the_write_before_it() {
 }
 
 #[test]
+fn a_line_was_not_held_back_if_another_write_came_between_its_sample_and_it() {
+    let parts: [(&[u8], _, _); 3] = [
+        (b"10 8 a\n", 10, 20),
+        (b"20 8 b\n", 30, 40),
+        (b"30 8 c\n", 50, 60),
+    ];
+    let map = code(&[watched("perf-1.map", &parts)]);
+    for (addr, time, is_late) in [
+        (0x10, 5, true),
+        (0x10, 25, false),
+        (0x30, 25, false),
+        (0x30, 45, true),
+        (0x40, 45, false),
+    ] {
+        let found = map.maps_with_next_write(ProcessAddr(addr), time);
+        assert_eq!(found, is_late, "{addr:x} {time}");
+    }
+}
+
+#[test]
 fn rivals_that_come_at_once_after_each_pause_show_that_lines_are_held_back() {
     let sampled = LogScope {
         is_sampled: &|_| true,
