@@ -1,7 +1,7 @@
 //! Real processes take random steps under real perf, and no plain name may be wrong.
 //!
 //! A seed chooses a [`Setup`] and the [`Steps`] of the workload, `fixtures/random.c`. `run.sh` records it, and `judge`
-//! checks each name against the sample's address. The workload keeps to the three assumptions of proof, and nothing
+//! checks each name against the sample's address. The workload keeps to the README's assumptions, and nothing
 //! else is excused.
 //!
 //! ```sh
