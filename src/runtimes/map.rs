@@ -30,7 +30,10 @@ pub(super) fn loads(
         }
         let has_rivals = has_rivals(together, text, scope);
         together[0].is_sign_of_holding_back = has_rivals && ends_a_pause(first, text, scope);
-        if has_rivals || scope.delivery == Delivery::HeldBack {
+        // The first write replaces nothing, and its true time shows which samples came before it.
+        let is_first_write =
+            !text.bytes[..together[0].function.name.start as usize].contains(&b'\n');
+        if (has_rivals && !is_first_write) || scope.delivery == Delivery::HeldBack {
             for load in together {
                 allow_for_delay(load, text, scope, previous_held_at);
             }

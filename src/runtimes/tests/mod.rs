@@ -167,6 +167,17 @@ fn a_line_was_not_held_back_if_another_write_came_between_its_sample_and_it() {
 }
 
 #[test]
+fn rivals_in_the_first_write_do_not_hide_that_samples_came_before_it() {
+    let sampled = LogScope {
+        is_sampled: &|_| true,
+        ..SCOPE
+    };
+    let log = watched("perf-1.map", &[(b"", 0, 10), (b"10 8 a\n10 8 b\n", 50, 60)]);
+    let map = JitCode::new(vec![log], &sampled, None).unwrap();
+    assert!(map.maps_with_next_write(ProcessAddr(0x10), 30));
+}
+
+#[test]
 fn rivals_that_come_at_once_after_each_pause_show_that_lines_are_held_back() {
     let sampled = LogScope {
         is_sampled: &|_| true,
