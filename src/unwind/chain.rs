@@ -61,7 +61,13 @@ pub(super) fn check(
             FrameState::Missing | FrameState::InLinkRegister => {
                 Some(code.cause_without_frame(addr))
             }
-            // The first frame of a coroutine has a return address of zero.
+            // The first frame of a coroutine has a return address of zero. But assembly code that keeps a value in the
+            // register may point it at zeros too, and such code is the innermost.
+            FrameState::Made
+                if index == first_user && next == Some(within_call(ProcessAddr(0))) =>
+            {
+                Some(Cut::NoFramePointer)
+            }
             _ if next == Some(within_call(ProcessAddr(0))) => None,
             FrameState::Made => continue,
             // Nothing speaks against the frame pointer, unless it has led to something other than a call.
@@ -145,7 +151,8 @@ mod tests {
             (&[MISSING], (1, no_frame)),
             (&[MADE], (1, no_frame)),
             (&[MADE, DATA, MADE, START], (1, no_frame)),
-            (&[MADE, ZERO], (1, None)),
+            (&[MADE, MADE, ZERO], (2, None)),
+            (&[MADE, ZERO], (1, no_frame)),
             (&[UNKNOWN, MADE, UNKNOWN], (3, None)),
             (&[MADE, UNKNOWN, DATA, MADE], (2, Some(Cut::JitChain))),
             (&[MADE, JVM], (2, Some(Cut::JitChain))),
