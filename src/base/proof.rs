@@ -11,7 +11,7 @@ use std::borrow::Cow;
 const MARK: &str = " [unproven]";
 
 /// How to get proof, for a summary that has given the share of marked names.
-pub(crate) const HOW_TO_PROVE: &str = "for proof, record again with `perfmap-gen perf record`, or run `perfmap-gen watch` beside perf and then inject";
+pub(crate) const HOW_TO_PROVE: &str = "for proof, record again with `perfmap-gen perf record`, or run `perfmap-gen watch` beside perf and then inject; a JIT that reuses addresses may need a jitdump";
 
 pub(crate) fn is_marked(name: &str) -> bool {
     name.ends_with(MARK)

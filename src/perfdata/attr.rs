@@ -326,10 +326,10 @@ impl Events {
     #[inline]
     pub fn of(&self, record: RawRecord<'_>) -> Option<(usize, &Event)> {
         let first = self.list.first()?;
-        if self.list.len() == 1 || !first.has(ID | IDENTIFIER) {
+        if self.list.len() == 1 {
             return Some((0, first));
         }
-        let id = Fields(record.0).at(first.id_offset(record)).u64();
+        let id = self.id_of(record);
         let index = id.and_then(|id| self.with_id(id)).unwrap_or(0);
         Some((index, &self.list[index]))
     }

@@ -3,7 +3,7 @@
 //! A file has that in its header's feature sections. In pipe mode the same sections come as records.
 
 use super::attr::Events;
-use super::command_line::misses_mappings;
+use super::command_line::NotedOptions;
 use super::fields::{Fields, padded};
 use super::raw::{CpuMode, RawRecord, kind, misc, put_record};
 use super::tracing_data::tracepoints;
@@ -58,7 +58,7 @@ pub(crate) struct RecordingInfo {
     pub(super) perf_version: Option<String>,
     /// Whether `perfmap-gen record` made it, and has added the callers that its call chains skipped.
     pub is_from_our_recorder: bool,
-    pub(super) has_options_that_miss_mappings: bool,
+    pub(super) options: NotedOptions,
     /// The build ID of what perf found at each path when the recording ended; `None` if it found several.
     pub build_ids: FxHashMap<Name, Option<BuildId>>,
     pub kernel_build_id: Option<BuildId>,
@@ -164,7 +164,7 @@ impl RecordingInfo {
     /// header, so its events are asked too. Only perf's can be judged so.
     pub fn misses_mappings(&self) -> bool {
         let mut events = self.events.list.iter();
-        self.has_options_that_miss_mappings
+        self.options.miss_mappings
             || (self.perf_version.is_some() && events.any(|event| event.misses_mappings))
     }
 
@@ -183,8 +183,7 @@ impl RecordingInfo {
             // The sections come in the order of their numbers, so the version is known by now.
             COMMAND_LINE => {
                 let words = take_strings(&mut fields).unwrap_or_default();
-                self.has_options_that_miss_mappings =
-                    misses_mappings(&words, self.perf_version.as_deref());
+                self.options = NotedOptions::of(&words, self.perf_version.as_deref());
             }
             ARCH => self.arch = take_string(&mut fields),
             EVENT_NAMES => _ = self.add_event_names(fields),

@@ -249,10 +249,40 @@ impl Layer {
         let Some(first) = self.lifetimes.at(addr, before.during.end).owner else {
             return false;
         };
-        let listed_by = self.load(first.load).by;
-        let earlier_writes = self.loads.partition_point(|load| load.by < listed_by);
-        let previous = self.loads[..earlier_writes].last();
+        let previous = self.last_of_previous_write(first.load);
         before.owner.is_none() && previous.is_none_or(|previous| previous.after <= time)
+    }
+
+    /// The last load of the write before the one that brought the load at `index`.
+    fn last_of_previous_write(&self, index: u32) -> Option<&CodeLoad> {
+        let listed_by = self.load(index).by;
+        let earlier_writes = self.loads.partition_point(|load| load.by < listed_by);
+        self.loads[..earlier_writes].last()
+    }
+
+    /// From when a function whose line was being held back could have had the place of `occupant`, which holds `addr`
+    /// until `until`, and the addresses around for which that is so. Each write has all the lines that were held.
+    ///
+    /// ```text
+    /// writes      f        e        g                  time →
+    /// address     |   f    | f or g | g
+    /// ```
+    fn open_to_held_line(
+        &self,
+        occupant: Occupant,
+        addr: ProcessAddr,
+        until: u64,
+    ) -> (u64, Span<ProcessAddr>) {
+        let next = self.lifetimes.at(addr, until);
+        let last_write = match next.owner {
+            Some(successor) if self.name(successor.load) != self.name(occupant.load) => {
+                self.last_of_previous_write(successor.load)
+            }
+            // The log is whole, so no line is still to come.
+            _ if self.known_until.last() == Some(&u64::MAX) => None,
+            _ => self.loads.last(),
+        };
+        (last_write.map_or(u64::MAX, CodeLoad::written), next.span)
     }
 
     /// What was at `addr` at `time`, with the addresses and times around that have the same answer.
@@ -261,7 +291,7 @@ impl Layer {
         let mut found = Lifetime {
             owner: None,
             span: indexed.span,
-            during: indexed.during,
+            during: indexed.during.clone(),
         };
         if let Some(occupant) = indexed.owner {
             let load = self.load(occupant.load);
@@ -285,6 +315,14 @@ impl Layer {
                 };
                 self.owner(occupant, phase, time)
             });
+            if self.delivery == Delivery::Unknown && self.has_reused_addresses {
+                let (since, around) = self.open_to_held_line(occupant, addr, indexed.during.end);
+                found.span = found.span.intersect(around).unwrap_or_default();
+                found.split_at(since, time);
+                if let Some(Owner::Function(function, _)) = &mut found.owner {
+                    function.is_proven &= time < since;
+                }
+            }
         } else if self.reused_range.contains(addr) {
             found.span = found.span.intersect(self.reused_range).unwrap_or_default();
             found.owner = Some(Owner::Contested);

@@ -68,6 +68,11 @@ impl CodeLoad {
         }
     }
 
+    /// The earliest that its line was written. What was there when a log was first seen has only the file's own time.
+    pub fn written(&self) -> u64 {
+        if self.after == 0 { self.by } else { self.after }
+    }
+
     /// The gaps on either side of `time`: the last that has ended by then, and the first that has not.
     pub fn gaps_around(&self, time: u64) -> &[Range<u64>] {
         let Some(gaps) = &self.gaps else { return &[] };

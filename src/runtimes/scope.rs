@@ -22,6 +22,8 @@ pub(crate) enum Delivery {
     /// Before it runs the function, unless a write shows otherwise.
     #[default]
     Prompt,
+    /// Probably as promptly, but nothing shows that.
+    Unknown,
     /// With its next write, which may be at any later time.
     HeldBack,
 }

@@ -290,6 +290,21 @@ fn a_binary_that_perf_sees_keeps_perf_s_names_and_stacks_without_our_cache() {
 }
 
 #[test]
+fn a_stack_from_the_plt_or_the_vdso_stays_whole() {
+    let lab = lab!("perf" "ld.lld");
+    build_partly_stripped(&lab, "-fuse-ld=lld -DROUNDS=1");
+    lab.with_each_perf(|| {
+        lab.sh("$PERF record $SAMPLING -D 30 -F 2999 --call-graph dwarf -o perf.data -- ./app");
+        lab.sh("perfmap-gen inject -o fixed.data --debug-dir debug");
+        lab.sh("$PERF script -F ip,sym,dso -i fixed.data").prints("@plt (").prints("vdso");
+        assert!(
+            frame_addresses(&lab, "perf.data") == frame_addresses(&lab, "fixed.data"),
+            "the stacks differ"
+        );
+    });
+}
+
+#[test]
 fn another_user_leaves_a_visible_binary_to_perf_too() {
     let lab = lab!("root" "perf");
     let user = as_user(&lab, 4242, "");

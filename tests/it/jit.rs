@@ -68,6 +68,25 @@ fn a_line_that_was_held_back_does_not_leave_its_samples_to_the_function_before()
 }
 
 #[test]
+fn a_runtime_that_holds_lines_back_with_no_sign_gets_no_wrong_plain_name() {
+    let lab = lab!("root" "perf");
+    // Each function replaces the one before, and its line comes alone. The first has long been listed.
+    lab.sh("sed 's/generation % 3/0/' $F/reuse.c | cc -O1 -I$F -x c - -o reuse");
+    let jit = lab.start(&format!("{BOXED} $PWD/reuse late 60000"));
+    let record = format!("$SAMPLING -p {}", jit.innermost());
+    lab.with_next_perf(|| {
+        lab.sh(&format!(
+            "sleep 0.3; perfmap-gen perf record {record} -o perf.data -- sleep 0.6"
+        ));
+        lab.score_by_address("").assert(0.0);
+        lab.sh(&format!(
+            "perfmap-gen perf record {record} --no-buffering -o - -- sleep 0.6 > perf.data"
+        ));
+        lab.score_by_address("").assert(0.0);
+    });
+}
+
+#[test]
 fn a_jitdump_is_known_by_its_content_whatever_it_is_called() {
     let lab = lab!("root" "perf");
     let keep_header_in_buffer = r"s/^  fflush(list);//";
@@ -187,9 +206,9 @@ fn a_worker_that_shares_its_parent_s_code_and_map_has_proven_names() {
     // As in PHP, the parent only waits, and its child compiles into shared memory and writes to the inherited file.
     let changes = "s/MAP_PRIVATE | MAP_ANON/MAP_SHARED | MAP_ANON/; s/^    open_list();//; s/: ready(argc - 1, argv + 1)/: 0/";
     lab.sh(&format!(
-        "sed '{changes}; s/PERIOD_MS = 80/PERIOD_MS = 200/' $F/reuse.c | cc -O1 -I$F -x c - -o reuse"
+        "sed '{changes}; s/PERIOD_MS = 80/PERIOD_MS = 200/' $F/reuse.c | cc -O1 -I$F -x c - -o php"
     ));
-    record_and_score(&lab, "", &format!("{BOXED} $PWD/reuse map+fork 1400")).assert(90.0);
+    record_and_score(&lab, "", &format!("{BOXED} $PWD/php map+fork 1400")).assert(90.0);
 }
 
 #[test]
@@ -251,8 +270,10 @@ fn two_processes_that_append_to_one_map_do_not_get_each_other_s_names() {
 #[test]
 fn names_keep_arriving_in_a_pipe() {
     let Some(lab) = reuse_lab() else { return };
+    // Under this name it is taken for a runtime that writes each line at once, so its latest function is proven too.
+    lab.sh("cp reuse mono");
     lab.with_each_perf(|| {
-        let workload = format!("{BOXED} sh -c \"$PWD/reuse map 1500 > /dev/null\"");
+        let workload = format!("{BOXED} sh -c \"$PWD/mono map 1500 > /dev/null\"");
         lab.sh(&format!("perfmap-gen perf record $SAMPLING -m 8 -o - -- {workload} > perf.data"));
         lab.score_by_address("").assert(90.0);
         let workload = workload.replace(" map ", " dump ");

@@ -95,12 +95,12 @@ pub(crate) fn run(
     let mut batch = Batch::default();
     while !stream.input.has_ended {
         let passed = stream.input.horizon.passed;
-        let losses = stream.resolver.timeline().losses();
+        let losses = stream.resolver.timeline().losses.news();
         if let Err(error) = stream.read_and_resolve(&mut batch, before_batch) {
             stream.write()?;
             return Err(cannot_read(error));
         }
-        if stream.resolver.timeline().losses() != losses {
+        if stream.resolver.timeline().losses.news() != losses {
             stream.take_names_back(&batch, passed);
         }
         stream.plan(&batch);
@@ -155,7 +155,8 @@ impl<W: Write> Stream<'_, W> {
              record with a larger -m, or to a file",
         );
         let session = &mut self.resolver.session;
-        session.timeline.note_loss(session.latest());
+        let now = session.latest();
+        session.timeline.losses.add_report(0, now);
         self.input.buffers.clear();
         Ok(())
     }
@@ -165,7 +166,7 @@ impl<W: Write> Stream<'_, W> {
         // At its end, perf gives the kernel's own count.
         let is_all_reported = self.input.has_ended
             && session.facts.events.count_losses()
-            && session.timeline.lost_samples <= session.timeline.lost_records;
+            && session.timeline.losses.unreported() == 0;
         !is_all_reported && self.input.buffers.may_hide_a_loss()
     }
 

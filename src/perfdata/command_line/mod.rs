@@ -7,13 +7,39 @@ pub(crate) mod options;
 
 use arguments::Arguments;
 use options::{
-    CONTROL, CPU, MEM_RECORD, NO_INHERIT, OVERWRITE, PER_THREAD, RECORD, TAIL_SYNTHESIZE, TID,
+    CONTROL, CPU, MEM_RECORD, MMAP_PAGES, NO_INHERIT, OVERWRITE, PER_THREAD, RECORD,
+    TAIL_SYNTHESIZE, TID,
 };
 
 /// From this version on, perf records the mappings that are made on every processor, even with `-C`.
 const TRACKS_ALL_CPUS: (u32, u32) = (6, 7);
 
-/// Whether the perf that ran with these `words` may have missed a mapping without counting a loss.
+/// What the command line in a recording's header says about the records that it may lack.
+#[derive(Clone, Copy, Default)]
+pub(super) struct NotedOptions {
+    pub miss_mappings: bool,
+    pub sizes_buffers: bool,
+}
+
+impl NotedOptions {
+    pub fn of(words: &[String], version: Option<&str>) -> Self {
+        let Some(command) = words.iter().position(|word| word == "record") else {
+            return Self::default();
+        };
+        let grammar = match &words[..command] {
+            [.., suite] if suite == "mem" => &MEM_RECORD,
+            _ => &RECORD,
+        };
+        let words = words[command + 1..].iter().map(Into::into).collect();
+        let arguments = Arguments::parse(words, grammar);
+        Self {
+            miss_mappings: misses_mappings(&arguments, version),
+            sizes_buffers: arguments.has(MMAP_PAGES),
+        }
+    }
+}
+
+/// Whether a perf with these `arguments` may have missed a mapping without counting a loss.
 ///
 /// | Option | The mappings that perf misses |
 /// |---|---|
@@ -21,16 +47,7 @@ const TRACKS_ALL_CPUS: (u32, u32) = (6, 7);
 /// | `-C` | Those that are made on another processor |
 /// | `--control` | Those that are made while the events are disabled |
 /// | `--overwrite`, `--tail-synthesize` | Those that had gone by the end |
-pub(super) fn misses_mappings(words: &[String], version: Option<&str>) -> bool {
-    let Some(command) = words.iter().position(|word| word == "record") else {
-        return false;
-    };
-    let grammar = match &words[..command] {
-        [.., suite] if suite == "mem" => &MEM_RECORD,
-        _ => &RECORD,
-    };
-    let words = words[command + 1..].iter().map(Into::into).collect();
-    let arguments = Arguments::parse(words, grammar);
+fn misses_mappings(arguments: &Arguments, version: Option<&str>) -> bool {
     let tracks_all_cpus = version.and_then(major_and_minor) >= Some(TRACKS_ALL_CPUS);
     arguments.has_any(&[
         TID,
@@ -66,7 +83,16 @@ mod tests {
             ("perf mem record -t load ls", "7.3.8", false),
         ] {
             let words: Vec<String> = line.split(' ').map(Into::into).collect();
-            assert_eq!(misses_mappings(&words, Some(version)), expected, "{line}");
+            let options = NotedOptions::of(&words, Some(version));
+            assert_eq!(options.miss_mappings, expected, "{line}");
+        }
+    }
+
+    #[test]
+    fn only_perf_s_own_option_sizes_its_buffers() {
+        for (line, expected) in [("perf record -gm4 ls", true), ("perf record ls -m", false)] {
+            let words: Vec<String> = line.split(' ').map(Into::into).collect();
+            assert_eq!(NotedOptions::of(&words, None).sizes_buffers, expected);
         }
     }
 }

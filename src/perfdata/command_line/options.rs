@@ -39,6 +39,7 @@ pub(crate) const HELP: PerfOption = PerfOption::new("h", "help");
 pub(crate) const INPUT: PerfOption = PerfOption::new("i", "input");
 pub(crate) const MAX_STACK: PerfOption = PerfOption::long_only("max-stack");
 pub(crate) const MIN_STACK: PerfOption = PerfOption::long_only("min-stack");
+pub(crate) const MMAP_PAGES: PerfOption = PerfOption::new("m", "mmap-pages");
 pub(crate) const NO_INHERIT: PerfOption = PerfOption::new("i", "no-inherit");
 pub(crate) const OUTPUT: PerfOption = PerfOption::new("o", "output");
 pub(crate) const OVERWRITE: PerfOption = PerfOption::long_only("overwrite");

@@ -43,6 +43,7 @@ impl Session {
     #[inline]
     pub fn take_in(&mut self, record: RawRecord<'_>, part: usize, position: u64) {
         let origin = Origin::of(record, part, position);
+        self.timeline.losses.recorded_bytes += origin.size as u64;
         if record.kind() == kind::SAMPLE {
             self.samples += 1;
             if let Some(sample) = Sample::parse(record, &self.facts.events) {
@@ -85,7 +86,9 @@ impl Session {
     pub fn settle(&mut self) {
         self.sample_counts.settle();
         let has_timestamps = self.facts.events.have_timestamps();
-        self.timeline.misses_mappings =
+        let losses = &mut self.timeline.losses;
+        losses.has_own_buffer_size = self.facts.options.sizes_buffers;
+        losses.misses_mappings =
             self.facts.misses_mappings() || (has_timestamps && self.is_described_late);
         self.timeline
             .extend(mem::take(&mut self.pending), has_timestamps);

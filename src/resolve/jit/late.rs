@@ -1,7 +1,7 @@
 //! Whether a runtime holds the lines of its map back, as by flushing them on a timer.
 //!
-//! Its map then looks like that of one which compiles in bursts. The samples tell the two apart: they show code
-//! running before its line was written.
+//! Its map then looks like that of one which compiles in bursts. The samples may tell the two apart, by showing
+//! code that runs before its line is written.
 
 use crate::base::addr::{ProcessAddr, Span};
 use crate::base::lifetime::Lifetime;
@@ -10,7 +10,7 @@ use crate::perfdata::CpuMode;
 use crate::perfdata::recording::Cursor;
 use crate::perfdata::recording::timeline::AddressSpaceId;
 use crate::resolve::Resolver;
-use crate::runtimes::{Delivery, JitCode, Owner};
+use crate::runtimes::{JitCode, Owner};
 use rustc_hash::FxHashMap;
 
 /// A stream keeps this many samples of a process that have no line yet.
@@ -29,7 +29,8 @@ pub(super) type FirstRuns = FxHashMap<AddressSpaceId, Vec<FirstRun>>;
 /// What the samples of one address space have shown. A stream keeps it from one batch to the next.
 #[derive(Default)]
 pub(super) struct Lateness {
-    pub delivery: Delivery,
+    /// Whether there has been a sign that lines are held back.
+    pub is_seen: bool,
     unlisted: Vec<FirstRun>,
 }
 

@@ -85,7 +85,9 @@ impl Resolver<'_> {
                 code,
                 fork: space.since..space.since,
             }),
-            None => snapshots.iter().find_map(|own| self.inherited_before(own)),
+            None => snapshots
+                .iter()
+                .find_map(|own| self.inherited_before(own, self.expected_delivery(id))),
         };
         if logs.is_empty() && inherited.is_none() {
             self.note_unlisted(id);
@@ -184,12 +186,16 @@ impl Resolver<'_> {
     }
 
     /// What a process inherited in forks before the recording.
-    fn inherited_before(&self, snapshot: &IndexedSnapshot) -> Option<Inherited> {
+    fn inherited_before(
+        &self,
+        snapshot: &IndexedSnapshot,
+        delivery: Delivery,
+    ) -> Option<Inherited> {
         let ancestors = &snapshot.process.ancestors;
         Inherited::from_ancestors(
             snapshot.process.id,
             &ancestors[..ancestors.len().min(MOST_FORKS)],
-            |ancestor, inherited| self.code_of_ancestor(ancestor, snapshot, inherited),
+            |ancestor, inherited| self.code_of_ancestor(ancestor, snapshot, inherited, delivery),
             |child| self.start_of(child, snapshot).bounds(),
         )
     }
@@ -207,6 +213,7 @@ impl Resolver<'_> {
         ancestor: ProcessId,
         descendant: &IndexedSnapshot,
         inherited: Option<Inherited>,
+        delivery: Delivery,
     ) -> Option<Rc<JitCode>> {
         if let Some(known) = self.jits.of_ancestors.borrow().get(&ancestor) {
             return known.clone();
@@ -220,7 +227,7 @@ impl Resolver<'_> {
             inherited,
             identity: None,
         };
-        let code = self.read(logs, writer, Delivery::Prompt, &[]);
+        let code = self.read(logs, writer, delivery, &[]);
         let mut known = self.jits.of_ancestors.borrow_mut();
         known.insert(ancestor, code.clone());
         code
@@ -264,6 +271,15 @@ impl Resolver<'_> {
         self.read_with_samples(id, logs, writer)
     }
 
+    /// When the lines of an address space's map are written, as far as its runtime tells.
+    fn expected_delivery(&self, space: AddressSpaceId) -> Delivery {
+        if self.runtime(space).is_some_and(Runtime::lists_promptly) {
+            Delivery::Prompt
+        } else {
+            Delivery::Unknown
+        }
+    }
+
     /// Reads the logs of an address space, and once more if its samples then show that lines were held back.
     fn read_with_samples(
         &self,
@@ -276,19 +292,23 @@ impl Resolver<'_> {
             return self.read(logs, writer, Delivery::Prompt, &[]);
         }
         let runs = self.first_runs(space);
+        // V8 may list WebAssembly a moment late, and give one piece of code two names. Neither is a sign.
+        if self.expected_delivery(space) == Delivery::Prompt {
+            return self.read(logs, writer, Delivery::Prompt, runs);
+        }
         let mut all = self.jits.lateness.borrow_mut();
         let lateness = all.entry(space).or_default();
-        if lateness.delivery == Delivery::Prompt {
-            let Some(code) = self.read(logs.clone(), writer.clone(), Delivery::Prompt, runs) else {
+        if !lateness.is_seen {
+            let Some(code) = self.read(logs.clone(), writer.clone(), Delivery::Unknown, runs)
+            else {
                 lateness.add_unlisted(runs);
                 return None;
             };
-            let seems_late = lateness.finds_early_sample(runs, &code) || code.shows_holding_back();
-            // V8 may list WebAssembly a moment late, and give one piece of code two names.
-            if !seems_late || self.runtime(space).is_some_and(Runtime::lists_promptly) {
+            lateness.is_seen =
+                lateness.finds_early_sample(runs, &code) || code.shows_holding_back();
+            if !lateness.is_seen {
                 return Some(code);
             }
-            lateness.delivery = Delivery::HeldBack;
         }
         self.read(logs, writer, Delivery::HeldBack, runs)
     }

@@ -147,6 +147,34 @@ fn a_line_that_may_have_been_held_back_is_as_old_as_the_write_before_it() {
 }
 
 #[test]
+fn an_unknown_runtime_s_name_is_unproven_while_the_line_of_its_successor_could_be_held_back() {
+    let scope = LogScope {
+        delivery: Delivery::Unknown,
+        ..SCOPE
+    };
+    let cases: [(&[u8], _, _, _); 5] = [
+        (b"10 8 b\n", true, 0x10, "aAA?b"),
+        (b"10 8 b\n", true, 0x40, "Eeeee"),
+        // More lines may come, and this runtime reuses addresses.
+        (b"10 8 b\n", false, 0x40, "EeeEE"),
+        (b"10 8 a\n", false, 0x10, "aaaaa"),
+        (b"20 8 b\n", false, 0x10, "aaaaa"),
+    ];
+    for (lines, is_final, addr, expected) in cases {
+        let parts: [(&[u8], _, _); 4] = [
+            (b"10 8 a\n", 0, 10),
+            (b"40 8 e\n", 20, 30),
+            (lines, 40, 50),
+            (b"", 60, 70),
+        ];
+        let mut log = watched("perf-1.map", &parts);
+        log.facts.is_final = is_final;
+        let map = JitCode::new(vec![log], &scope, None).unwrap();
+        assert_eq!(names(&map, addr, &[15, 25, 35, 45, 55]), expected);
+    }
+}
+
+#[test]
 fn a_line_was_not_held_back_if_another_write_came_between_its_sample_and_it() {
     let parts: [(&[u8], _, _); 3] = [
         (b"10 8 a\n", 10, 20),

@@ -21,10 +21,9 @@ impl<T> Numbered<T> {
         self.next
     }
 
-    pub fn push(&mut self, item: T) -> u32 {
+    pub fn push(&mut self, item: T) {
         self.items.push((self.next, item));
         self.next += 1;
-        self.next - 1
     }
 
     /// An item's index is its number until some have been taken out, which only a stream does.

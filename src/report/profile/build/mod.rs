@@ -218,7 +218,7 @@ impl<'a> ProfileBuilder<'a> {
             picked: None,
             has_cuts: self.describer.has_cuts,
             // Newer perf repeats at the end, as lost samples, what the kernel reported as lost records.
-            lost: timeline.lost_records.max(timeline.lost_samples),
+            lost: timeline.losses.count(),
             times: sample_times(session),
             recordings: 1,
             ..Profile::default()

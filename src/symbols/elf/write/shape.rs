@@ -56,24 +56,29 @@ impl FileShape {
         }
     }
 
-    /// perf 6.12 reads unwind tables from the file that gave it the symbols, at the binary's offsets.
+    /// perf 6.12 reads unwind tables from the file that gave it the symbols, at the binary's offsets. It reads the PLT
+    /// there too: lld makes no table for that, so the unwinder knows a stub by its instructions.
     pub fn with_unwind_tables(file: &Elf) -> Self {
         let mut shape = Self::of(file);
-        let mut tables = Vec::new();
+        let mut needed = Vec::new();
         for name in [".eh_frame_hdr", ".eh_frame"] {
-            if let Some(table) = file.section(name)
-                && table.addr != END_MARKER
-                && table.in_file().end.0 <= file.blob.len()
-            {
-                tables.push(table);
-            }
+            needed.extend(file.section(name).cloned());
         }
-        tables.sort_by_key(|table| table.offset);
-        for table in tables {
-            shape.pinned.push(PinnedSection {
-                header: table.clone(),
-                bytes: Some(file.blob.slice(table.offset.0, table.size)),
+        if let Some(plt) = file.section(".plt") {
+            // perf would make up symbols for a section that is called `.plt`.
+            needed.push(Section {
+                name: ".perfmap.stubs".into(),
+                ..plt.clone()
             });
+        }
+        needed.sort_by_key(|section| section.offset);
+        for section in needed {
+            if section.addr != END_MARKER && section.in_file().end.0 <= file.blob.len() {
+                shape.pinned.push(PinnedSection {
+                    bytes: Some(file.blob.slice(section.offset.0, section.size)),
+                    header: section,
+                });
+            }
         }
 
         // perf reads pointers in the rest of the segments too, and ignores them. An empty section at their end makes
