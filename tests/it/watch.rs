@@ -270,6 +270,14 @@ fn a_quiet_cron_run_warns_of_a_name_that_matches_nothing() {
     }
 }
 
+#[test]
+fn one_scan_fails_if_it_cannot_write_its_metrics() {
+    let lab = lab!();
+    lab.run("perfmap-gen watch --once --pid $$ --metrics-file missing/metrics")
+        .exits(1)
+        .says("cannot write missing/metrics");
+}
+
 /// The row of `explain` for the binary whose path ends with `name`.
 fn binary_row<'a>(report: &'a Value, name: &str) -> &'a Value {
     let rows = report["processes"][0]["binaries"].as_array().unwrap();

@@ -156,7 +156,7 @@ impl<W: Write> Stream<'_, W> {
         );
         let session = &mut self.resolver.session;
         let now = session.latest();
-        session.timeline.losses.add_report(0, now);
+        session.timeline.losses.note_loss(now);
         self.input.buffers.clear();
         Ok(())
     }

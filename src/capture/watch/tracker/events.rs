@@ -121,13 +121,12 @@ impl Tracker<'_> {
     }
 
     fn on_exec(&mut self, pid: Pid) {
-        let Some(slot) = self.slot_of(pid) else {
-            return self.find_containers();
-        };
-        if self.writes_maps && self.tracked.contains_key(&slot) {
+        let slot = self.slot_of(pid);
+        if self.writes_maps && slot.is_some_and(|slot| self.tracked.contains_key(&slot)) {
             DeadMaps::remove_after_exec(pid);
         }
         self.find_containers();
+        let Some(slot) = slot else { return };
         match self.tracked.get_mut(&slot) {
             Some(tracked) => tracked.end_quiet_time(self.events_read_at, &self.workers),
             None => _ = self.track_if_selected(slot, None),

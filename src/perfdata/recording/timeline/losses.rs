@@ -13,8 +13,8 @@ const MOST_MISSED_TICKS: u64 = 16;
 pub(crate) struct Losses {
     /// How many records the kernel has reported as dropped.
     reported: u64,
-    /// When it last did. It does not say since when they were dropped.
-    last_report: Option<u64>,
+    /// The latest time before which records may have been dropped. The kernel does not say since when.
+    last_loss: Option<u64>,
     /// The count that perf has read at its end.
     final_count: u64,
     /// Whether perf was told to record in a way that may miss a mapping at any time.
@@ -26,10 +26,14 @@ pub(crate) struct Losses {
 }
 
 impl Losses {
-    /// Notes that records have been dropped, or may have been, at any time before this one.
     pub fn add_report(&mut self, count: u64, time: u64) {
         self.reported = self.reported.saturating_add(count);
-        self.last_report = self.last_report.max(Some(time));
+        self.note_loss(time);
+    }
+
+    /// Notes that records may have been dropped at any time before this one.
+    pub fn note_loss(&mut self, time: u64) {
+        self.last_loss = self.last_loss.max(Some(time));
     }
 
     pub fn add_final_count(&mut self, count: u64) {
@@ -46,18 +50,18 @@ impl Losses {
 
     /// A value that changes with each news of a loss.
     pub fn news(&self) -> impl PartialEq + use<> {
-        (self.last_report, self.reported, self.final_count)
+        (self.last_loss, self.reported, self.final_count)
     }
 
     /// Whether the record of a mapping that was made at `time` or later may be missing.
     pub fn may_follow(&self, time: u64) -> bool {
         self.misses_mappings
-            || self.last_report >= Some(time)
+            || self.last_loss >= Some(time)
             || (self.unreported() > 0 && self.may_have_filled_a_buffer())
     }
 
     fn may_have_filled_a_buffer(&self) -> bool {
-        self.last_report.is_some()
+        self.last_loss.is_some()
             || self.has_own_buffer_size
             || self.recorded_bytes >= FILLS_DEFAULT_BUFFER
             || self.final_count > MOST_MISSED_TICKS
