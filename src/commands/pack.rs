@@ -92,7 +92,7 @@ impl Packer<'_> {
             ..
         } = *input;
         // A pack is made to be shared, so it has no process that its samples do not need.
-        let subjects = Some(Subjects::default());
+        let subjects = Some(Subjects::of_samples());
         let prepared =
             inject::prepare(env, recording, resolver, Route::Pack(&self.cache), subjects)?;
         let parts = rewritten_parts(recording, &prepared.rewrite, &self.cache.root)

@@ -106,7 +106,7 @@ pub(crate) fn prepare(
     let (usage, mut overlays) = survey(recording, resolver)?;
 
     let mut planner = Planner::default();
-    let mut choice = planner.choose(resolver, Some(&usage), reader);
+    let mut choice = planner.choose(resolver, Some(&usage), None, reader);
     if is_by_map {
         choice.by_map = map_route::write(env, resolver, &choice, &usage)?;
     }

@@ -77,16 +77,24 @@ pub(super) fn symbol_file(binary: &Binary) -> Option<&Elf> {
     }
 }
 
-/// The symbols that perf reads for a binary. It finds no table in a file that has no section headers.
-fn symbols_for_perf(binary: &Binary) -> Option<Vec<Span<ElfAddr>>> {
-    let file = symbol_file(binary)?;
+/// The symbols that perf reads from a file. It finds no table in one that has no section headers.
+fn symbols_in(file: &Elf) -> Option<Vec<Aliases>> {
     if !file.has_section_headers {
         return None;
     }
     let section = file
         .section_of_kind(SHT_SYMTAB)
         .or(file.section_of_kind(SHT_DYNSYM))?;
-    Some(Symtab::read(file, section).ok()?.defined())
+    let mut symbols = Symtab::read(file, section).ok()?.defined();
+    symbols.sort_unstable();
+    Some(group(&symbols))
+}
+
+/// A debug file that perf cannot be relied on to find. It may still, as it does the host's once a container has gone.
+fn doubtful_symbol_file(binary: &Binary) -> Option<&Elf> {
+    let debug = binary.debug();
+    let separate = debug.files.first()?;
+    (!debug.perf_finds && separate.has_symtab()).then_some(separate)
 }
 
 /// The addresses around `addr` that are in no function of `table`.
@@ -103,22 +111,32 @@ fn gap_around(table: &SymbolTable, addr: ElfAddr) -> Span<ElfAddr> {
 /// The names that perf has for a binary.
 pub(super) struct OwnNames {
     symbols: Vec<Aliases>,
+    /// The symbols that it has instead if it finds the [`doubtful_symbol_file`].
+    other_symbols: Option<Vec<Aliases>>,
     /// The PLT stubs that perf names rightly, in order.
     stubs: Vec<Span<ElfAddr>>,
 }
 
 impl OwnNames {
     pub fn of(binary: &Binary) -> Self {
-        let mut symbols = symbols_for_perf(binary).unwrap_or_default();
-        symbols.sort_unstable();
+        let symbols = symbol_file(binary).and_then(symbols_in).unwrap_or_default();
         // perf adds the stubs only to a binary that has symbols.
         let stubs = match binary.elf() {
             Some(elf) if !symbols.is_empty() => stubs_named_by_counting(elf),
             _ => Vec::new(),
         };
         Self {
-            symbols: group(&symbols),
+            symbols,
+            other_symbols: doubtful_symbol_file(binary).and_then(symbols_in),
             stubs,
+        }
+    }
+
+    fn look_up(&self, addr: ElfAddr) -> Lookup {
+        let found = look_up(&self.symbols, addr);
+        match &self.other_symbols {
+            Some(others) if look_up(others, addr) != found => Lookup::Unsure,
+            _ => found,
         }
     }
 
@@ -142,7 +160,7 @@ impl OwnNames {
     /// The addresses around `addr` for which perf needs our symbols, unless it shows there what we do.
     pub fn correction(&self, binary: &Binary, addr: ElfAddr) -> Option<Span<ElfAddr>> {
         let table = binary.table();
-        let by_perf = look_up(&self.symbols, addr);
+        let by_perf = self.look_up(addr);
         match table.find(addr) {
             Some(function) if self.names(binary, function, addr, by_perf) => None,
             Some(function) => Some(function.span),

@@ -150,16 +150,17 @@ fn known_file_visibility(
     if !sources.all_belong_to(code) {
         return PerfVisibility::Misled;
     }
-    let is_at_path = sources.on_host.is_some() && !resolver.is_in_container(record.pid);
+    // While a container runs, perf opens the path there. Only a build ID keeps it from a file that has come since.
+    let is_at_path = sources.on_host.is_some()
+        && (sources.has_build_id || !resolver.is_in_container(record.pid));
     // perf 7.3 unwinds nothing if the host has another file at the path.
     let breaks_unwinding = resolver.session.facts.events.copy_stacks()
         && sources.is_path_taken
         && sources.on_host.is_none();
-    // perf's own copy serves whether or not the container still runs, but it has no debug files with it.
+    // perf's own copy serves whether or not the container still runs.
     let is_cached = sources.has_build_id
         && sources.cached_binary.is_some()
         && code.name == record.name
-        && code.binary.debug().iter().next().is_none()
         && !breaks_unwinding;
     if (is_at_path || is_cached) && code.in_root && code.offset == record.offset {
         PerfVisibility::Sees

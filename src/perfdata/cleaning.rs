@@ -24,9 +24,18 @@ pub(crate) struct OwnTasks {
     /// The threads that the recording lists, as perf's pid namespace numbers them.
     listed: FxHashSet<Pid>,
     is_perf_in_another_namespace: bool,
+    /// Whether a tracepoint may name only these. With no selection the recording may be of all, and its fields stay.
+    limits_tracepoints: bool,
 }
 
 impl OwnTasks {
+    pub fn of_selection() -> Self {
+        Self {
+            limits_tracepoints: true,
+            ..Self::default()
+        }
+    }
+
     pub fn add_sample(&mut self, sample: &Sample<'_>, events: &Events) {
         if events.list[sample.event].tracepoint.is_some()
             && let Some(running) = Fields(sample.stack().raw).at(RUNNING_TASK).u32()
@@ -90,6 +99,7 @@ fn cleaned_sample(
         copy[stale].fill(0);
     }
     if let Some(own_tasks) = own_tasks
+        && own_tasks.limits_tracepoints
         && let Some(data) = place_in(record, stack.raw)
     {
         let event = &events.list[sample.event];

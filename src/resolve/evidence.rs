@@ -2,7 +2,7 @@
 
 use super::candidate::{Candidate, Candidates, Found, Wanted};
 use super::clocks::Clocks;
-use crate::base::id::{Boot, BuildId, Digest, FileState, Pid, ProcessId};
+use crate::base::id::{Boot, BuildId, Digest, FileState, Inode, Pid, ProcessId};
 use crate::base::reason::Miss;
 use crate::base::text::Name;
 use crate::resolve::module::ModuleChange;
@@ -87,6 +87,11 @@ pub(crate) trait Evidence {
     /// The file at a path on the host, if there is one.
     fn on_host(&self, path: &Name) -> Option<Rc<Candidate>>;
     fn in_cache(&self, id: BuildId) -> Rc<Cached>;
+    /// The file that perf has put in its cache for `path`. Of several paths with one build ID, only the first is
+    /// the one [`Self::in_cache`].
+    fn cached_for_path(&self, _id: BuildId, _path: &Name) -> Option<Inode> {
+        None
+    }
     /// One of our own entries in perf's cache, if it is there and whole.
     fn entry(&self, id: BuildId) -> Option<Arc<Binary>>;
     /// A file as a binary, with the debug files that can be found for it on this machine.

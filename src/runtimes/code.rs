@@ -3,7 +3,7 @@
 use super::growing::GrowingMaps;
 use super::layer::{FunctionRef, Layer, LoadPhase, Owner};
 use super::log::{self, Log, LogFormat};
-use super::scope::{Completeness, LogScope};
+use super::scope::{Completeness, Delivery, LogScope};
 use super::sources;
 use crate::base::addr::{ElfAddr, ProcessAddr, Span};
 use crate::base::id::ProcessId;
@@ -21,6 +21,7 @@ pub(crate) struct JitCode {
     /// In the order of their kinds, so the most trusted comes first.
     layers: Vec<Rc<Layer>>,
     listing: Completeness,
+    delivery: Delivery,
     inherited: Option<Inherited>,
     /// Until when its own logs are known. Later, it may have put a function of its own over an inherited one.
     known_until: u64,
@@ -94,6 +95,7 @@ impl JitCode {
         Some(Rc::new(Self {
             layers,
             listing: scope.listing,
+            delivery: scope.delivery,
             inherited,
             known_until,
         }))
@@ -142,7 +144,7 @@ impl JitCode {
         {
             self.doubt_if_partial(&mut inherited);
             found.owner = Some(match found.owner.take() {
-                Some(own) => own_or_inherited(own, inherited),
+                Some(own) => own_or_inherited(own, inherited, self.delivery),
                 None => inherited,
             });
         }
@@ -330,15 +332,20 @@ fn dump_has_stopped(in_dump: &Owner, in_map: &Owner) -> bool {
 }
 
 /// Decides between a process's own function and the one that it inherited at the same address.
-fn own_or_inherited(own: Owner, inherited: Owner) -> Owner {
+fn own_or_inherited(own: Owner, mut inherited: Owner, delivery: Delivery) -> Owner {
     // A function that the parent listed only after the fork was never the child's.
     if inherited.is_backdated() {
         return own;
     }
     let is_other = differ(&own, &inherited);
     match own {
-        // Its own function comes only later.
-        Owner::Function(_, LoadPhase::Backdated) => inherited,
+        // Its own function comes only later, unless that one's line was held back.
+        Owner::Function(_, LoadPhase::Backdated) => {
+            if let Owner::Function(function, _) = &mut inherited {
+                function.is_proven &= delivery == Delivery::Prompt || !is_other;
+            }
+            inherited
+        }
         // Its own function is taking the place of the inherited one at about this time.
         Owner::Function(mut function, LoadPhase::Arriving) if is_other => {
             if matches!(inherited, Owner::Function(_, LoadPhase::Settled)) {

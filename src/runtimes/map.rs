@@ -65,12 +65,16 @@ fn ends_a_pause(load: &CodeLoad, text: &Text, scope: &LogScope<'_>) -> bool {
     load.by.saturating_sub(load.after) < load.after.saturating_sub(previous_write.end)
 }
 
-/// A line that was held back may be as old as the write before it. Its name is proven only once it has come.
+/// A line that was held back may be as old as the write before it, or of any age if its runtime makes a habit of that.
+/// Its name is proven only once it has come.
 fn allow_for_delay(load: &mut CodeLoad, text: &Text, scope: &LogScope<'_>, previous_held_at: u64) {
     let line_end = load.function.name.end as usize;
-    let held = scope.written(text, line_end, |_| false);
+    let held_since = match scope.delivery {
+        Delivery::HeldBack => 0,
+        Delivery::Prompt | Delivery::Unknown => scope.written(text, line_end, |_| false).start,
+    };
     load.covered.start = load.after;
-    load.after = held.start.max(previous_held_at).min(load.after);
+    load.after = held_since.max(previous_held_at).min(load.after);
 }
 
 /// Where the last complete line ends.

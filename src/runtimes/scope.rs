@@ -22,9 +22,9 @@ pub(crate) enum Delivery {
     /// Before it runs the function, unless a write shows otherwise.
     #[default]
     Prompt,
-    /// Probably as promptly, but nothing shows that.
+    /// Probably as promptly, and at the latest with its next write.
     Unknown,
-    /// With its next write, which may be at any later time.
+    /// At any later time.
     HeldBack,
 }
 

@@ -5,7 +5,7 @@
 //! owner, who can then read what `sudo` has put there.
 
 use super::perf_config;
-use crate::base::id::BuildId;
+use crate::base::id::{BuildId, Inode};
 use crate::base::text::Name;
 use crate::perfdata::features::KERNEL;
 use crate::symbols::elf::Elf;
@@ -102,6 +102,13 @@ impl PerfCache {
     /// Opens one file of an entry, whether we or perf have added that.
     pub fn open(&self, id: BuildId, file: &str) -> io::Result<Blob> {
         Root::HOST.open(&self.link(id).join(file))
+    }
+
+    /// The binary that perf has added for the file at `path`.
+    pub fn binary_for_path(&self, id: BuildId, path: &Path) -> Option<Inode> {
+        let directory = self.root.join(path.strip_prefix("/").ok()?);
+        let binary = directory.join(id.to_string()).join(BINARY);
+        Root::HOST.inode_at(&binary).ok()
     }
 
     pub fn elf(&self, id: BuildId, file: &str) -> Option<Elf> {

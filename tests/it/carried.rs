@@ -290,13 +290,30 @@ fn a_binary_that_perf_sees_keeps_perf_s_names_and_stacks_without_our_cache() {
 }
 
 #[test]
+fn a_container_s_library_keeps_perf_s_names_when_we_have_a_debug_file_for_it() {
+    let lab = lab!("root" "perf");
+    build_partly_stripped(&lab, "");
+    lab.sh("echo 'main() { puts(\"ready\"); fflush(0); for (;;) exported_top(); }' | cc -w -xc - -xnone $PWD/libpart.so -o app");
+    let app = lab.start(&format!("{BOXED} $PWD/app"));
+    lab.with_each_perf(|| {
+        lab.record(app.innermost(), "");
+        lab.injected("--debug-dir debug")
+            .assert_share("local_leaf", 30.0);
+        lab.sh("rm -r home");
+        lab.names("fixed.data").assert_share("exported_leaf", 30.0);
+    });
+}
+
+#[test]
 fn a_stack_from_the_plt_or_the_vdso_stays_whole() {
     let lab = lab!("perf" "ld.lld");
     build_partly_stripped(&lab, "-fuse-ld=lld -DROUNDS=1");
     lab.with_each_perf(|| {
         lab.sh("$PERF record $SAMPLING -D 30 -F 2999 --call-graph dwarf -o perf.data -- ./app");
         lab.sh("perfmap-gen inject -o fixed.data --debug-dir debug");
-        lab.sh("$PERF script -F ip,sym,dso -i fixed.data").prints("@plt (").prints("vdso");
+        lab.sh("$PERF script -F ip,sym,dso -i fixed.data")
+            .prints("@plt (")
+            .prints("vdso");
         assert!(
             frame_addresses(&lab, "perf.data") == frame_addresses(&lab, "fixed.data"),
             "the stacks differ"

@@ -30,6 +30,17 @@ fn an_ordinary_program_gets_no_mark_even_after_a_rebuild() {
 }
 
 #[test]
+fn a_copy_of_a_program_that_is_in_perf_s_cache_already_gets_no_mark() {
+    let lab = lab!("perf");
+    lab.sh("cc -O1 $F/split.c -o first");
+    lab.with_each_perf(|| {
+        lab.sh("$PERF buildid-cache --add first; rm -f app; cp first app; sleep 0.1");
+        record_app(&lab, "--no-buildid-mmap");
+        lab.injected("").assert_split();
+    });
+}
+
+#[test]
 fn a_file_that_was_touched_since_keeps_its_names_with_the_mark_in_every_format() {
     let lab = lab!("perf");
     lab.with_each_perf(|| {

@@ -259,15 +259,24 @@ fn a_tracepoint_names_no_task_outside_the_selection() {
     });
 
     let outsider = format!(" {0}/{0} ", tenants.processes[3].pid);
+    let assert_no_switch_to_outsider = || {
+        let switches = lab.sh("$PERF script --show-switch-events | tr -s ' \\n' ' '");
+        let switches = switches.prints("next pid/tid: 0/0 ").stdout;
+        assert!(!switches.contains(&outsider), "{switches}");
+    };
     // The fields of this tracepoint name no task.
     for event in ["cpu-clock:u", "timer:hrtimer_expire_exit"] {
         lab.sh(&format!(
             "unshare --mount sh tracefs perfmap-gen perf {cgroups} record --no-bpf-event -e {event} --switch-events -o perf.data -- sleep 0.3"
         ));
-        let switches = lab.sh("$PERF script --show-switch-events | tr -s ' \\n' ' '");
-        let switches = switches.prints("next pid/tid: 0/0 ").stdout;
-        assert!(!switches.contains(&outsider), "{switches}");
+        assert_no_switch_to_outsider();
     }
+    let cgroup = tenants.top.rsplit('/').next().unwrap();
+    lab.sh(&format!(
+        "$PERF record $SAMPLING --switch-events -a -G {cgroup}/a -o perf.data -- sleep 0.3
+        perfmap-gen pack -o all.tar; tar xf all.tar perf.data"
+    ));
+    assert_no_switch_to_outsider();
 
     // A perf that is killed does not write the formats of its tracepoints.
     lab.run(&format!(
@@ -542,6 +551,24 @@ fn a_recording_of_a_cgroup_has_nothing_of_its_neighbours() {
         "{record} -- sleep 0.3; ! grep -q {OUTSIDER} perf.data"
     ))
     .says("cannot write to perf's cache");
+}
+
+#[test]
+fn a_stream_puts_a_binary_in_perf_s_cache_only_once_its_process_is_in_the_selection() {
+    let lab = lab!("root" "perf");
+    let tenants = Tenants::start(&lab, "cache");
+    let selector = tenants.selector(&["a"]);
+    lab.sh("sed s/three_quarters/late_comer/ $F/split.c | cc -O1 -I$F -xc - -o joiner");
+    lab.sh("sed s/three_quarters/never_selected/ $F/split.c | cc -O1 -I$F -xc - -o other");
+    let joiner = lab.start("./joiner");
+    let _other = lab.start("./other");
+    lab.sh("rm joiner other");
+    let join = format!("echo {} > {}/a/inner/cgroup.procs", joiner.pid, tenants.top);
+    lab.sh(&format!(
+        "perfmap-gen perf {selector} record $SAMPLING -m 8 -o - -- sh -c 'sleep 0.5; {join}; sleep 0.3' > perf.data"
+    ));
+    lab.names("perf.data").assert_share("late_comer", 5.0);
+    lab.sh("if grep -r never_selected home; then false; fi");
 }
 
 #[test]

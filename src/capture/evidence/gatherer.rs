@@ -2,7 +2,7 @@
 
 use super::memo::Memo;
 use super::stored::SnapshotReader;
-use crate::base::id::{Boot, BuildId, Digest, Pid, ProcessId};
+use crate::base::id::{Boot, BuildId, Digest, Inode, Pid, ProcessId};
 use crate::base::reason::Miss;
 use crate::base::text::Name;
 use crate::capture::env::Env;
@@ -259,6 +259,10 @@ impl Evidence for Gatherer<'_> {
                 has_vdso: cache.open(id, VDSO_COPY).is_ok(),
             })
         })
+    }
+
+    fn cached_for_path(&self, id: BuildId, path: &Name) -> Option<Inode> {
+        self.env.cache.binary_for_path(id, path.as_path())
     }
 
     fn entry(&self, id: BuildId) -> Option<Arc<Binary>> {

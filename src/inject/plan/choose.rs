@@ -8,8 +8,8 @@ use crate::inject::own_names::OwnNames;
 use crate::inject::unaided::{PerfVisibility, visibility};
 use crate::perfdata::map_lookup::reads_map;
 use crate::perfdata::record::{FileId, Mmap};
-use crate::perfdata::recording::Usage;
 use crate::perfdata::recording::timeline::{AddressSpaceId, MapId, Timeline};
+use crate::perfdata::recording::{Subjects, Topic, Usage};
 use crate::resolve::Resolver;
 use crate::symbols::Binary;
 use crate::symbols::mapped_binary::MappedBinary;
@@ -137,23 +137,37 @@ fn action_if_visible(record: &Mmap, build_id: Option<BuildId>, is_stream: bool) 
 }
 
 impl Planner {
-    /// Chooses for the mappings that came since the last call. A stream has no `usage`, since its samples are still
-    /// to come.
-    pub fn choose(
-        &mut self,
-        resolver: &Resolver<'_>,
-        usage: Option<&Usage>,
-        reader: ReadWhere,
-    ) -> Choice {
-        let timeline = resolver.timeline();
-        let mut records = Vec::new();
+    /// The mappings that have not had their turn. An outsider's waits until its process is among the `subjects`, so
+    /// that nothing of another tenant gets into perf's cache.
+    fn take_unplanned(&mut self, timeline: &Timeline, subjects: Option<&Subjects>) -> Vec<MapId> {
+        let mut records = std::mem::take(&mut self.of_outsiders);
         for (id, mapped) in timeline.mappings_since(self.next_unplanned) {
             if mapped.space != Timeline::KERNEL {
                 records.push(id);
             }
         }
         self.next_unplanned = timeline.next_map_id();
+        if let Some(subjects) = subjects {
+            let is_outsider_s = |id: &mut MapId| {
+                let mapped = timeline.map(*id);
+                !subjects.include(Topic::Program(mapped.record.pid, mapped.time), timeline)
+            };
+            self.of_outsiders = records.extract_if(.., is_outsider_s).collect();
+        }
+        records
+    }
 
+    /// Chooses for the mappings that came since the last call. A stream has no `usage`, since its samples are still
+    /// to come, but it may have `subjects`.
+    pub fn choose(
+        &mut self,
+        resolver: &Resolver<'_>,
+        usage: Option<&Usage>,
+        subjects: Option<&Subjects>,
+        reader: ReadWhere,
+    ) -> Choice {
+        let timeline = resolver.timeline();
+        let records = self.take_unplanned(timeline, subjects);
         let destination = Delivery {
             reader,
             is_stream: usage.is_none(),
@@ -245,6 +259,7 @@ impl Planner {
     /// Drops what was decided for the processes that are no longer on the timeline.
     pub(in crate::inject) fn forget_ended(&mut self, timeline: &Timeline) {
         self.kept.retain(|&id| timeline.has_map(id));
+        self.of_outsiders.retain(|&id| timeline.has_map(id));
         self.renamed
             .retain(|(space, _), _| space.is_none_or(|id| timeline.has_space(id)));
     }

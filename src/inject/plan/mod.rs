@@ -101,6 +101,8 @@ pub(crate) struct Planner {
     pub(super) new_paths: BTreeMap<Name, BuildId>,
     /// The first of the timeline's mappings that has not had its turn.
     next_unplanned: MapId,
+    /// The earlier mappings that have not had it either, since they are not the subjects'.
+    of_outsiders: Vec<MapId>,
 }
 
 #[cfg(test)]

@@ -11,9 +11,9 @@ use crate::inject::overlay::Overlays;
 use crate::inject::plan::{Plan, Planner, ReadWhere};
 use crate::inject::publish::Publisher;
 use crate::inject::{self, Totals};
-use crate::perfdata::recording::Usage;
 use crate::perfdata::recording::findings::Findings;
 use crate::perfdata::recording::timeline::{MapId, Origin, Timeline};
+use crate::perfdata::recording::{Subjects, Usage};
 use crate::perfdata::sample::Sample;
 use crate::resolve::Resolver;
 use crate::unwind::CheckedStacks;
@@ -69,7 +69,13 @@ impl<'a> Fixer<'a> {
     }
 
     /// Adds all that a batch needs to the fix, but for the records of its JIT code.
-    pub fn add(&mut self, resolver: &Resolver<'_>, batch: &Batch, usage: &Usage) -> Result<()> {
+    pub fn add(
+        &mut self,
+        resolver: &Resolver<'_>,
+        batch: &Batch,
+        usage: &Usage,
+        subjects: Option<&Subjects>,
+    ) -> Result<()> {
         let Self {
             planner,
             publisher,
@@ -77,7 +83,7 @@ impl<'a> Fixer<'a> {
             collector,
             ..
         } = self;
-        let choice = planner.choose(resolver, None, ReadWhere::Here);
+        let choice = planner.choose(resolver, None, subjects, ReadWhere::Here);
         let corrections = planner.corrections(resolver, usage);
         let mut cursor = resolver.cursor();
         for (sample, origin) in batch.samples(&resolver.session) {

@@ -238,7 +238,8 @@ impl<W: Write> Stream<'_, W> {
             self.wall_offset = resolver.wall_offset();
         }
         if self.failure.is_none() {
-            self.failure = self.fixer.add(resolver, batch, &usage).err();
+            let subjects = self.subjects.as_ref();
+            self.failure = self.fixer.add(resolver, batch, &usage, subjects).err();
         }
     }
 

@@ -20,7 +20,8 @@ type Edit = (usize, Vec<u8>);
 struct Withheld {
     topic: Topic,
     original: Vec<u8>,
-    edit: Option<Edit>,
+    /// Where it was in the input. Its edit comes with the batch in which its process becomes a subject.
+    position: u64,
 }
 
 pub(super) struct StreamOutput<W: Write> {
@@ -62,7 +63,7 @@ impl<W: Write> StreamOutput<W> {
         subjects: Option<&Subjects>,
     ) -> io::Result<()> {
         if let Some(subjects) = subjects {
-            self.release(subjects, session)?;
+            self.release(edits, subjects, session)?;
         }
         self.is_unpacking |= !edits.is_empty();
         let skipped = if self.is_unpacking {
@@ -102,11 +103,11 @@ impl<W: Write> StreamOutput<W> {
     }
 
     /// Writes the withheld records of the processes that have since become subjects.
-    fn release(&mut self, subjects: &Subjects, session: &Session) -> io::Result<()> {
+    fn release(&mut self, edits: &Edits, subjects: &Subjects, session: &Session) -> io::Result<()> {
         let is_wanted = |record: &mut Withheld| subjects.include(record.topic, &session.timeline);
         let released: Vec<Withheld> = self.withheld.extract_if(.., is_wanted).collect();
         for record in released {
-            self.put(&record.original, record.edit.as_ref())?;
+            self.put(&record.original, edits.get(&record.position))?;
         }
         Ok(())
     }
@@ -141,7 +142,7 @@ impl<W: Write> StreamOutput<W> {
             self.withheld.push(Withheld {
                 topic,
                 original: item.bytes.into(),
-                edit: edit.cloned(),
+                position: item.position,
             });
         }
         Ok(())

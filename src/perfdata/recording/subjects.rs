@@ -79,8 +79,7 @@ pub(crate) struct Subjects {
     sampled_cgroups: FxHashSet<u64>,
     /// The kernel's addresses that samples or their callers have.
     in_kernel: BTreeSet<ProcessAddr>,
-    /// The tasks that a tracepoint may name. `None` if no event names a task, or if there is no selection, since the
-    /// recording may then be of all.
+    /// The tasks that a record may name. `None` if no event names a task.
     pub own_tasks: Option<OwnTasks>,
 }
 
@@ -88,6 +87,14 @@ impl Subjects {
     pub fn new(selected: impl IntoIterator<Item = Pid>) -> Self {
         Self {
             selected: selected.into_iter().collect(),
+            own_tasks: Some(OwnTasks::of_selection()),
+            ..Self::default()
+        }
+    }
+
+    /// For a recording whose selection is not known.
+    pub fn of_samples() -> Self {
+        Self {
             own_tasks: Some(OwnTasks::default()),
             ..Self::default()
         }

@@ -159,8 +159,15 @@ impl Resolver<'_> {
         (was_there && host.has_build_id(id)).then_some(state)
     }
 
-    pub(super) fn cached_state(&self, id: BuildId) -> Option<FileState> {
+    fn cached_state(&self, id: BuildId) -> Option<FileState> {
         self.evidence.in_cache(id).binary.as_ref()?.state
+    }
+
+    /// Whether perf's cache has a hard link to a record's file. Making that has moved the file's change time.
+    pub(super) fn is_linked_in_cache(&self, record: &Mmap, id: BuildId, file: &FileState) -> bool {
+        self.cached_state(id)
+            .is_some_and(|cached| cached.inode == file.inode)
+            || self.evidence.cached_for_path(id, &record.name) == Some(file.inode)
     }
 
     /// Whether the mapped inode may have got other content between the last sample and the end of the recording.
@@ -171,11 +178,8 @@ impl Resolver<'_> {
         if is_between(file.times.modified) {
             return true;
         }
-        // perf's own link into its cache is a change too.
-        is_between(file.times.changed)
-            && self
-                .cached_state(stated)
-                .is_none_or(|cached| cached.inode != file.inode)
+        let record = &self.timeline().map(id).record;
+        is_between(file.times.changed) && !self.is_linked_in_cache(record, stated, file)
     }
 
     /// The mappings of files in `space` whose paths perf could have opened.

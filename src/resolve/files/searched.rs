@@ -109,8 +109,7 @@ impl RecordedFile<'_> {
             return false;
         }
         let id = candidate.elf.as_ref().ok().and_then(|elf| elf.build_id);
-        let cached = id.and_then(|id| self.resolver.cached_state(id));
-        cached.is_none_or(|cached| cached.inode != state.inode)
+        id.is_none_or(|id| !self.resolver.is_linked_in_cache(self.record, id, state))
     }
 
     /// A new file may get the inode number of a deleted one. Only its generation or its birth tells the two apart.

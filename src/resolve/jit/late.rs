@@ -10,7 +10,7 @@ use crate::perfdata::CpuMode;
 use crate::perfdata::recording::Cursor;
 use crate::perfdata::recording::timeline::AddressSpaceId;
 use crate::resolve::Resolver;
-use crate::runtimes::{JitCode, Owner};
+use crate::runtimes::{JitCode, LogFormat, Owner};
 use rustc_hash::FxHashMap;
 
 /// A stream keeps this many samples of a process that have no line yet.
@@ -32,6 +32,8 @@ pub(super) struct Lateness {
     /// Whether there has been a sign that lines are held back.
     pub is_seen: bool,
     unlisted: Vec<FirstRun>,
+    /// A function whose addresses had samples long before its line. Other code may have been there, but hardly twice.
+    early_function: Option<Span<ProcessAddr>>,
 }
 
 impl Lateness {
@@ -54,6 +56,12 @@ impl Lateness {
             match &found.owner {
                 Some(owner) if owner.is_listed() => {}
                 Some(_) if code.maps_with_next_write(run.addr, run.time) => return true,
+                Some(Owner::Function(function, _)) if function.kind() == LogFormat::Map => {
+                    let first = *self.early_function.get_or_insert(function.span());
+                    if first != function.span() {
+                        return true;
+                    }
+                }
                 None if self.unlisted.len() < MOST_UNLISTED => self.unlisted.push(run),
                 _ => {}
             }

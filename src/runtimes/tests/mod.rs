@@ -131,7 +131,7 @@ fn a_line_that_may_have_been_held_back_is_as_old_as_the_write_before_it() {
     };
     let cases: [(&[u8], _, _); 5] = [
         (b"10 8 b\n20 8 c\n", &sampled, "aaa?b"),
-        (b"10 8 b\n20 8 c\n", &held_back, "a????"),
+        (b"10 8 b\n20 8 c\n", &held_back, "?????"),
         // Two functions came at once for one address.
         (b"10 8 b\n20 8 c\n20 8 d\n", &sampled, "a???b"),
         (b"10 8 b\n20 8 c\n20 8 c\n", &sampled, "aaa?b"),
@@ -326,6 +326,17 @@ fn a_child_has_its_own_lines_over_those_from_before_the_fork() {
         [0x10, 0x20, 0x30].map(|addr| names(&child, addr, &[35, 45, 55])),
         ["aaa", "b?e", "Fff"]
     );
+}
+
+#[test]
+fn an_inherited_name_is_unproven_while_the_child_s_line_for_its_place_could_be_held_back() {
+    for (delivery, expected) in [(Delivery::Prompt, "a?b"), (Delivery::Unknown, "A?b")] {
+        let parent = code(&[watched("perf-1.map", &[(b"10 8 a\n", 0, 10)])]);
+        let own = watched("perf-2.map", &[(b"10 8 b\n", 40, 50)]);
+        let scope = LogScope { delivery, ..SCOPE };
+        let child = JitCode::new(vec![own], &scope, forked_at(20, parent)).unwrap();
+        assert_eq!(names(&child, 0x10, &[25, 45, 55]), expected);
+    }
 }
 
 #[test]

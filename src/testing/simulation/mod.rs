@@ -88,7 +88,8 @@ fn try_history(seed: u64) -> Outcomes {
     let FinishedRecording { perf, session } = story.recording.take().unwrap();
     let recording_end = session.window.map_or(0, |(_, last)| our_time(last));
     let resolver = Resolver::new(session, Rc::new(Simulated::new(&story.world, &story.cache)));
-    let choice = Planner::default().choose(&resolver, usage(&resolver).as_ref(), ReadWhere::Here);
+    let choice =
+        Planner::default().choose(&resolver, usage(&resolver).as_ref(), None, ReadWhere::Here);
     let timeline = resolver.timeline();
 
     let mut outcomes = Outcomes::default();
