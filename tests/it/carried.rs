@@ -305,15 +305,12 @@ fn a_container_s_library_keeps_perf_s_names_when_we_have_a_debug_file_for_it() {
 }
 
 #[test]
-fn a_stack_from_the_plt_or_the_vdso_stays_whole() {
+fn a_stack_from_a_plt_with_no_unwind_table_stays_whole() {
     let lab = lab!("perf" "ld.lld");
-    build_partly_stripped(&lab, "-fuse-ld=lld -DROUNDS=1");
+    lab.sh("cc -O1 -fuse-ld=lld $F/plt_faults.c -o app");
     lab.with_each_perf(|| {
-        lab.sh("$PERF record $SAMPLING -D 30 -F 2999 --call-graph dwarf -o perf.data -- ./app");
-        lab.sh("perfmap-gen inject -o fixed.data --debug-dir debug");
-        lab.sh("$PERF script -F ip,sym,dso -i fixed.data")
-            .prints("@plt (")
-            .prints("vdso");
+        lab.sh("$PERF record -q --no-bpf-event -e page-faults:u -c 1 --call-graph dwarf,1024 -o perf.data -- ./app");
+        lab.injected("").assert_share("madvise@plt", 50.0);
         assert!(
             frame_addresses(&lab, "perf.data") == frame_addresses(&lab, "fixed.data"),
             "the stacks differ"
