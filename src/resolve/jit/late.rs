@@ -115,3 +115,28 @@ impl Resolver<'_> {
         all
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::runtimes::tests::{code, watched};
+
+    #[test]
+    fn samples_long_before_their_lines_are_a_sign_only_in_a_second_function() {
+        let parts: [(&[u8], _, _); 4] = [
+            (b"10 8 a\n", 0, 10),
+            (b"20 8 b\n", 30, 40),
+            (b"30 8 c\n", 50, 60),
+            (b"40 8 d\n", 70, 80),
+        ];
+        let map = code(&[watched("perf-1.map", &parts)]);
+        for (addrs, is_sign) in [([0x30, 0x34], false), ([0x30, 0x40], true)] {
+            let runs = addrs.map(|addr| FirstRun {
+                addr: ProcessAddr(addr),
+                time: 20,
+            });
+            let found = Lateness::default().finds_early_sample(&runs, &map);
+            assert_eq!(found, is_sign, "{addrs:x?}");
+        }
+    }
+}

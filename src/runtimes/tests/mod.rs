@@ -47,7 +47,7 @@ const SCOPE: LogScope<'static> = LogScope {
 };
 
 /// A whole log whose parts each came between two times. 0 stands for "before it was watched".
-fn watched(name: &str, parts: &[(&[u8], i64, i64)]) -> Log {
+pub(crate) fn watched(name: &str, parts: &[(&[u8], i64, i64)]) -> Log {
     let mut bytes = Vec::new();
     let mut series = Vec::new();
     for &(part, after, by) in parts {
@@ -73,7 +73,7 @@ fn watched(name: &str, parts: &[(&[u8], i64, i64)]) -> Log {
     }
 }
 
-fn code(logs: &[Log]) -> Rc<JitCode> {
+pub(crate) fn code(logs: &[Log]) -> Rc<JitCode> {
     JitCode::new(logs.into(), &SCOPE, None).unwrap()
 }
 

@@ -1,13 +1,13 @@
 //! Whether a recording may lack the record of a mapping.
 //!
 //! The kernel drops records while a ring buffer is full, and reports that with the next record that fits. A buffer's
-//! last loss therefore shows only in the count that perf reads at its end. But some kernels also count the ticks that
-//! a fast software clock has missed, which says nothing about mappings.
+//! last loss therefore shows only in the count that perf reads at its end. But some kernels also count samples of a
+//! fast software clock as lost where there was room, which says nothing about mappings.
 
 /// perf's ring buffers have 512 KiB unless `-m` is given. One is full with room for less than the largest record.
 const FILLS_DEFAULT_BUFFER: u64 = (512 - 64) << 10;
 /// perf 7.3 does not note its options. In a short recording, a higher count than this is the sign of a small `-m`.
-const MOST_MISSED_TICKS: u64 = 16;
+const MOST_MISCOUNTED: u64 = 16;
 
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Losses {
@@ -64,7 +64,7 @@ impl Losses {
         self.last_loss.is_some()
             || self.has_own_buffer_size
             || self.recorded_bytes >= FILLS_DEFAULT_BUFFER
-            || self.final_count > MOST_MISSED_TICKS
+            || self.final_count > MOST_MISCOUNTED
     }
 }
 
