@@ -68,7 +68,7 @@ fn vdso_visibility(resolver: &Resolver<'_>, record: &Mmap) -> PerfVisibility {
 
 /// The files that perf would try for a mapping.
 struct PerfSources {
-    /// Whether the record or the header gives a build ID.
+    /// Whether perf is sure to go by a build ID from the record or the header.
     has_build_id: bool,
     /// Whether the host has any file at the mapping's path.
     is_path_taken: bool,
@@ -82,8 +82,10 @@ impl PerfSources {
     fn of(resolver: &Resolver<'_>, record: &Mmap) -> Self {
         let stated = resolver.stated_build_id(record);
         let at_path = resolver.evidence.on_host(&record.name);
+        // Of several files that have had one path, perf gives the header's build ID to only one.
+        let is_own = matches!(record.file, FileId::Build(_)) || !resolver.shares_its_path(record);
         let mut sources = Self {
-            has_build_id: stated.is_some(),
+            has_build_id: stated.is_some() && is_own,
             is_path_taken: at_path.is_some(),
             on_host: None,
             cached_binary: None,

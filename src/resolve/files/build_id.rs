@@ -138,7 +138,7 @@ impl Resolver<'_> {
     }
 
     /// The header has one build ID for each path, however many files the recording has had there.
-    fn shares_its_path(&self, record: &Mmap) -> bool {
+    pub fn shares_its_path(&self, record: &Mmap) -> bool {
         let files = self.files_at.get(&record.name);
         files.is_some_and(|files| files.len() > 1)
     }

@@ -31,6 +31,8 @@ use std::sync::Mutex;
 use steps::Steps;
 
 const FIXED_SEEDS: Range<u64> = 0..160;
+/// These join the fixed set. In 770 a container replaces a library, and the host has a third at that path.
+const RARE_SEEDS: [u64; 1] = [770];
 
 /// perf sleeps for much of a run, so more seeds run at once than a small machine has cores.
 const SEEDS_AT_ONCE: usize = 4;
@@ -79,12 +81,12 @@ struct Totals {
     failed_seeds: Vec<u64>,
 }
 
-fn seeds() -> Range<u64> {
+fn seeds() -> Vec<u64> {
     let Ok(range) = std::env::var("SEEDS") else {
-        return FIXED_SEEDS;
+        return FIXED_SEEDS.chain(RARE_SEEDS).collect();
     };
     let (start, end) = range.split_once("..").expect("SEEDS is like 17..18");
-    start.parse().unwrap()..end.parse().unwrap()
+    (start.parse().unwrap()..end.parse().unwrap()).collect()
 }
 
 /// Writes what `run.sh` and gVisor read. `shared` is the directory in which the builds were compiled.
@@ -264,7 +266,7 @@ fn least_percent_right(route: Route) -> u64 {
     }
 }
 
-fn take_next(waiting: &Mutex<Range<u64>>) -> Option<u64> {
+fn take_next(waiting: &Mutex<impl Iterator<Item = u64>>) -> Option<u64> {
     waiting.lock().unwrap().next()
 }
 
@@ -273,7 +275,7 @@ fn random_steps_never_get_a_wrong_plain_name() {
     let lab = lab!("root" "perf" "runsc" "pgrep");
     builds::compile(&lab);
     let shared = lab.path("");
-    let waiting = Mutex::new(seeds());
+    let waiting = Mutex::new(seeds().into_iter());
     let totals = Mutex::new(Totals::default());
     std::thread::scope(|scope| {
         for _ in 0..SEEDS_AT_ONCE {
@@ -296,7 +298,7 @@ fn random_steps_never_get_a_wrong_plain_name() {
         totals.failed_seeds
     );
     // A few seeds may all be hard ones.
-    if seeds().count() >= FIXED_SEEDS.count() {
-        totals.assert_not_tame(seeds().count() as u64);
+    if seeds().len() >= FIXED_SEEDS.count() {
+        totals.assert_not_tame(seeds().len() as u64);
     }
 }
