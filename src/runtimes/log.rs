@@ -129,6 +129,22 @@ impl Log {
     }
 }
 
+/// Those of a sandbox's logs that may speak of a stub.
+///
+/// A log is matched to the stubs that have its code at one moment. A guest may fork, replace an inherited function and
+/// end between two such moments, so that its stub has only the parent's log. A stub that has any log therefore gets
+/// those of the other guests too. One with the name of a matched log is another container's, and is left out.
+pub(crate) fn logs_of_stub(mut logs: Vec<Log>, stub: Pid) -> Vec<Log> {
+    let is_matched = |log: &Log| log.facts.guests.contains(&stub);
+    let matched = logs.iter().filter(|log| is_matched(log));
+    let names: BTreeSet<String> = matched.map(|log| log.name.clone()).collect();
+    if names.is_empty() {
+        return Vec::new();
+    }
+    logs.retain(|log| is_matched(log) || !names.contains(&log.name));
+    logs
+}
+
 /// What one watcher has of a log and has not saved yet.
 #[derive(Default)]
 pub(crate) struct Growing {
@@ -272,4 +288,30 @@ fn same_file<'a>(earlier: &'a mut [Text], copy: &Text) -> Option<&'a mut Text> {
         }
     }
     None
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_stub_with_a_log_gets_those_of_the_other_guests_but_not_another_container_s() {
+        let logs = [
+            ("perf-1.map", vec![10]),
+            ("perf-2.map", vec![]),
+            ("perf-1.map", vec![20]),
+        ];
+        let logs = logs.map(|(name, guests)| {
+            let mut log = Log::new(name, Blob::from_bytes(Vec::new()));
+            log.facts.guests.extend(guests);
+            log
+        });
+        let cases: [(Pid, &[usize]); 3] = [(10, &[0, 1]), (20, &[1, 2]), (30, &[])];
+        for (stub, expected) in cases {
+            let found = logs_of_stub(logs.to_vec(), stub);
+            let found = found.iter().map(|log| &log.facts);
+            let expected = expected.iter().map(|&index| &logs[index].facts);
+            assert!(found.eq(expected), "{stub}");
+        }
+    }
 }

@@ -11,6 +11,7 @@ use crate::resolve::Resolver;
 use crate::resolve::clocks::Moment;
 use crate::resolve::evidence::SnapshotSource;
 use crate::resolve::indexed::IndexedSnapshot;
+use crate::runtimes::log::logs_of_stub;
 use crate::runtimes::runtime::Runtime;
 use crate::runtimes::{Completeness, Delivery, Inherited, JitCode, Log, LogFormat, LogScope};
 use crate::sys::clock::ticks_to_nanos;
@@ -245,8 +246,8 @@ impl Resolver<'_> {
         if let Some(first) = snapshots.first()
             && let Some(stub) = stub_of(first)
         {
-            logs = self.logs_of(&snapshots, |snapshot| snapshot.process.sentry);
-            logs.retain(|log| log.facts.guests.contains(&stub.pid));
+            let of_sandbox = self.logs_of(&snapshots, |snapshot| snapshot.process.sentry);
+            logs = logs_of_stub(of_sandbox, stub.pid);
             pids.insert(stub.pid);
             pids.extend(first.process.sentry.map(|sentry| sentry.pid));
         }
