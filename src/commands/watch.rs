@@ -58,11 +58,11 @@ pub(super) fn run(env: &Env, options: &WatchOptions, upkeep: Upkeep) -> Result<O
     })
 }
 
-/// Warns of each container, pod or name that selects no running process.
+/// Warns of each container, pod, cgroup or name that selects no running process.
 fn warn_of_absent_targets(env: &Env, options: &WatchOptions, processes: &[Process]) {
     let missing_containers = options.selector.missing(&env.proc);
-    let unmatched_names = options.selector.unmatched_names(processes);
-    for absent in missing_containers.into_iter().chain(unmatched_names) {
+    let unmatched = options.selector.unmatched(processes);
+    for absent in missing_containers.into_iter().chain(unmatched) {
         if options.once {
             log::warn_error(&absent);
         } else {

@@ -20,6 +20,8 @@ use std::sync::Mutex;
 pub(crate) struct Selection {
     /// The processes that were selected when the recording began.
     pids: Vec<Pid>,
+    /// Whether the recorder lists every process on the machine.
+    is_among_all: bool,
     /// What the user asked for.
     output: PathBuf,
     /// Where the recorder is to write.
@@ -33,6 +35,7 @@ impl Selection {
     pub fn by_pid(pids: Vec<Pid>, output: &Path) -> Self {
         Self {
             pids,
+            is_among_all: false,
             output: output.into(),
             unfiltered: output.into(),
             published: Mutex::default(),
@@ -42,10 +45,14 @@ impl Selection {
     /// For a recorder that lists every process on the machine. It fails if no finished file can take the place of
     /// `output`, since the other processes would then stay in the recording.
     pub fn among_all(pids: Vec<Pid>, output: &Path) -> Result<Self> {
-        if output == Path::new("-") || output == Path::new("/dev/null") {
-            return Ok(Self::by_pid(pids, output));
+        let is_stream = output == Path::new("-") || output == Path::new("/dev/null");
+        let mut selection = Self::by_pid(pids, output);
+        selection.is_among_all = true;
+        if is_stream {
+            return Ok(selection);
         }
-        let mut selection = Self::by_pid(pids, &link_target(output));
+        selection.output = link_target(output);
+        selection.unfiltered = selection.output.with_added_extension("unfiltered");
         let old = selection.output.with_added_extension("old");
         for path in [output, &old] {
             if !is_replaceable(path) {
@@ -56,7 +63,6 @@ impl Selection {
                 return Err(Error::usage(message).help("give -o another file's name"));
             }
         }
-        selection.unfiltered.add_extension("unfiltered");
         if selection.unfiltered.exists() {
             log::warn(format!(
                 "{0} is from a recording that has not finished, and lists other processes; it is kept as {0}.old",
@@ -67,7 +73,12 @@ impl Selection {
     }
 
     pub fn subjects(&self) -> Subjects {
-        Subjects::new(self.pids.iter().copied())
+        let pids = self.pids.iter().copied();
+        if self.is_among_all {
+            Subjects::of_cgroups(pids)
+        } else {
+            Subjects::new(pids)
+        }
     }
 
     /// The final name of a file that the recorder has written. `--switch-output` adds a timestamp to both names.

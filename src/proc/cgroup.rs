@@ -23,6 +23,15 @@ pub(crate) struct Cgroup {
     directories: Vec<PathBuf>,
 }
 
+impl std::fmt::Display for Cgroup {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self.directories.first() {
+            Some(directory) => directory.display().fmt(out),
+            None => Ok(()),
+        }
+    }
+}
+
 impl Cgroup {
     /// Takes a directory, or a path as /proc/PID/cgroup shows it.
     pub fn find(proc: &Arc<Proc>, path: &Path) -> Result<Self> {

@@ -169,8 +169,8 @@ impl Selector {
             .err()
     }
 
-    /// What to say of each `--name` that matches none of these processes.
-    pub fn unmatched_names(&self, processes: &[Process]) -> Vec<Error> {
+    /// What to say of each `--name` and `--cgroup` that matches none of these processes.
+    pub fn unmatched(&self, processes: &[Process]) -> Vec<Error> {
         let mut warnings = Vec::new();
         for pattern in &self.names {
             if !processes.iter().any(|process| is_called(process, pattern)) {
@@ -178,6 +178,13 @@ impl Selector {
                 warnings.push(warning.help(
                     "it is compared with each comm and program name, as `ps -eo comm,args` shows",
                 ));
+            }
+        }
+        for cgroup in &self.cgroups {
+            if !processes.iter().any(|process| cgroup.holds(process)) {
+                warnings.push(Error::new(format!(
+                    "--cgroup {cgroup} has no running process"
+                )));
             }
         }
         warnings

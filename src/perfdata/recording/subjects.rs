@@ -67,7 +67,9 @@ impl Topic {
 pub(crate) struct Subjects {
     /// The processes that were selected when the recording began.
     selected: FxHashSet<Pid>,
-    /// Their address spaces and those of their descendants, up to `last_seen`.
+    /// Whether their descendants, and the programs that they run later, count even without samples.
+    has_descendants: bool,
+    /// Their address spaces and those of such descendants, up to `last_seen`.
     family: FxHashSet<AddressSpaceId>,
     last_seen: AddressSpaceId,
     /// Until when each address space matters. A parent matters until the fork that a sampled child inherits from.
@@ -84,7 +86,17 @@ pub(crate) struct Subjects {
 }
 
 impl Subjects {
+    /// For processes that are sampled together with all that they start.
     pub fn new(selected: impl IntoIterator<Item = Pid>) -> Self {
+        Self {
+            has_descendants: true,
+            ..Self::of_cgroups(selected)
+        }
+    }
+
+    /// For the members of cgroups. What they start may go to another cgroup, as an engine's containers do, and the
+    /// kernel writes no record of that. So only its samples show that a later program is one of the subjects.
+    pub fn of_cgroups(selected: impl IntoIterator<Item = Pid>) -> Self {
         Self {
             selected: selected.into_iter().collect(),
             own_tasks: Some(OwnTasks::of_selection()),
@@ -139,9 +151,8 @@ impl Subjects {
         if space.since == 0 && self.selected.contains(&space.pid) {
             return true;
         }
-        space
-            .creator
-            .is_some_and(|creator| self.family.contains(&creator))
+        let is_in_family = |creator| self.family.contains(&creator);
+        self.has_descendants && space.creator.is_some_and(is_in_family)
     }
 
     /// Notes that an address space matters for all its life, and each of its ancestors until the fork.
