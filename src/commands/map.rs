@@ -77,6 +77,7 @@ pub(crate) fn run(env: &Env, request: &MapOptions) -> Result<Outcome> {
     for scan in &mut scans {
         let more = merged.get(&scan.memory_owner()).map(Vec::as_slice);
         scan.jit = followers.names(scan, more.unwrap_or_default(), env.demangle);
+        scan::add_saved_debug_files(env, scan);
     }
     let processes = save_and_publish(env, request, &scans, &mut followers, merged)?;
 

@@ -8,6 +8,8 @@ use crate::base::id::{Digest, Pid, ProcessId, Stamp};
 use crate::base::log;
 use crate::base::packaging::Packaging;
 use crate::resolve::snapshot::{Identity, Seen, Snapshot};
+use crate::symbols::DebugFiles;
+use crate::symbols::elf::Elf;
 use crate::sys::atomic;
 use crate::sys::blob::Blob;
 use crate::sys::clock::{self, SECOND};
@@ -138,6 +140,22 @@ impl Store {
     fn snapshot_path(&self, process: &Identity) -> PathBuf {
         let name = process_stem(process.id, &process.nested_pids) + SNAPSHOT_SUFFIX;
         self.boot_directory().join(name)
+    }
+
+    /// The snapshot of a process of this boot.
+    pub fn snapshot(&self, process: &Identity) -> io::Result<StoredSnapshot> {
+        read_snapshot(&self.snapshot_path(process))
+    }
+
+    /// Those of a binary's debug files that the store still has.
+    pub fn debug_files(&self, saved: &SavedBinary) -> DebugFiles {
+        let open = |digest: &Digest| Elf::parse(self.object(*digest).ok()?).ok();
+        DebugFiles {
+            files: saved.debug.iter().filter_map(open).collect(),
+            supplement: saved.supplement.as_ref().and_then(open),
+            split: saved.split.iter().filter_map(open).collect(),
+            perf_finds: saved.perf_finds_debug,
+        }
     }
 
     /// What it takes to save a scan of a process that has these files.

@@ -141,6 +141,21 @@ fn text_in_anonymous_memory_needs_only_the_map() {
 }
 
 #[test]
+fn moved_text_keeps_the_names_of_a_binary_that_was_given_once() {
+    let lab = lab!("perf");
+    lab.sh("cc -O1 $F/split.c $F/moved.c -o unstripped; strip unstripped -o app; mkdir away; mv unstripped away");
+    let app = lab.start("./app");
+    let pid = app.pid;
+    lab.sh(&format!("perfmap-gen --pid {pid} --binary away/unstripped"));
+    lab.record(pid, "");
+    lab.injected("").assert_split();
+    for scan in ["", "watch --once"] {
+        lab.sh(&format!("perfmap-gen {scan} --pid {pid}"));
+        lab.names("perf.data").assert_split();
+    }
+}
+
+#[test]
 fn node_with_large_pages() {
     let lab = lab!("perf" "node");
     let node = lab.start("env NATIVE_ONLY=1 node --use-largepages=on $F/jit.js");

@@ -11,8 +11,8 @@ use crate::resolve::snapshot::{Region, Seen, Snapshot};
 use crate::runtimes::Log;
 use crate::store::snapshot::{SavedBinary, StoredSnapshot};
 use crate::store::{Store, read_snapshot};
+use crate::symbols::Binary;
 use crate::symbols::elf::Elf;
-use crate::symbols::{Binary, DebugFiles};
 use crate::sys::blob::Blob;
 use crate::sys::clock;
 use rustc_hash::FxHashMap;
@@ -129,14 +129,8 @@ impl<'a> SnapshotReader<'a> {
     }
 
     fn open_binary(&self, saved: &SavedBinary, name: &Name) -> Option<Arc<Binary>> {
-        let open = |digest: &Digest| Elf::parse(self.object(*digest)?).ok();
-        let known = DebugFiles {
-            files: saved.debug.iter().filter_map(open).collect(),
-            supplement: saved.supplement.as_ref().and_then(open),
-            split: saved.split.iter().filter_map(open).collect(),
-            perf_finds: saved.perf_finds_debug,
-        };
-        let elf = open(&saved.file)?;
+        let known = self.env.store().ok()?.debug_files(saved);
+        let elf = Elf::parse(self.object(saved.file)?).ok()?;
         let packaging = saved.packaging.clone();
         Some(self.env.locator.saved_binary(elf, name, known, packaging))
     }

@@ -257,7 +257,7 @@ impl<'a> Keeper<'a> {
         if perf_map::is_foreign(&scan.process) {
             return Ok(());
         }
-        let scan = self.map_pace.with_jit(self.env, scan);
+        let mut scan = self.map_pace.with_jit(self.env, scan);
         let pid = scan.identity.id.pid;
         // A map that is there already must not go on naming a program that the process has left.
         let is_wanted = self.upkeep.all_maps
@@ -266,6 +266,7 @@ impl<'a> Keeper<'a> {
         if !is_wanted {
             return Ok(());
         }
+        scan::add_saved_debug_files(self.env, &mut scan);
         match MapContent::of(&scan).publish(self.env, pid, Some(&scan.process), access)? {
             MapState::Written => {
                 Counters::add(&self.counters.maps, 1);

@@ -49,9 +49,13 @@ impl Resolver<'_> {
         let is_pool = self.is_pool(id);
         let matches = self.matches(id, is_pool);
         let covered = matches.iter().filter(|found| found.is_covered(&matches));
-        // Later ones go over earlier ones: a binary over a miss, and the nearest snapshot over the others.
+        // Later ones go over earlier ones: a binary over a miss, the copy with the most debug files over another,
+        // and the nearest snapshot over the others.
         let mut regions: Vec<&Region> = covered.map(|found| &found.region).rev().collect();
-        regions.sort_by_key(|region| region.outcome.is_ok());
+        regions.sort_by_key(|region| {
+            let code = region.outcome.as_ref().ok();
+            code.map(|code| code.binary.known_debug_files())
+        });
         let mut parts = SpanMap::default();
         parts.insert(record.span, None);
         for region in regions {
