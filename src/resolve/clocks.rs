@@ -3,11 +3,9 @@
 //! No two clocks agree exactly, so each time becomes a [`Moment`]: the earliest and the latest that it can be.
 
 use crate::base::scan::Scan;
-use crate::sys::clock::SECOND;
+use crate::sys::clock::{SECOND, TICK};
 use std::ops::Range;
 
-/// A file's times are read from a clock that lags by up to this.
-const TICK: i64 = SECOND / 100;
 /// How well the distance between two clocks can be measured.
 const MEASURING_ERROR: i64 = SECOND / 20_000;
 

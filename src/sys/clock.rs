@@ -42,6 +42,9 @@ pub(crate) fn wall() -> i64 {
     read(libc::CLOCK_REALTIME).unwrap_or(0)
 }
 
+/// A file's time lags behind the wall clock by up to a tick, and this is the longest tick that a kernel has.
+pub(crate) const TICK: i64 = SECOND / 100;
+
 /// When this machine booted, by the wall clock.
 pub(crate) fn booted() -> i64 {
     wall() - read(libc::CLOCK_BOOTTIME).unwrap_or(0)
@@ -49,12 +52,10 @@ pub(crate) fn booted() -> i64 {
 
 /// The latest moment, by [`now`], at which a file can have got the time `stamp`.
 pub(crate) fn of_file_at_latest(stamp: i64) -> i64 {
-    // A file's time lags behind the wall clock by up to a tick, and this is the longest tick that a kernel has.
-    const LONGEST_TICK: i64 = SECOND / 100;
     let age = wall().saturating_sub(stamp).max(0);
     // The wall clock may be slewed, so it is allowed to have run a thousandth faster than ours.
     let drift = age / 1000;
-    let least_age = (age - drift - LONGEST_TICK).max(0);
+    let least_age = (age - drift - TICK).max(0);
     now() - least_age
 }
 

@@ -73,10 +73,25 @@ fn forget_swapped_files(scan: &mut ProcessScan) {
             continue;
         }
         let current = containing(&now, region.mapping.span.start, |mapping| mapping.span);
-        if current.is_none_or(|current| current.inode != region.mapping.inode) {
+        if current.is_none_or(|current| current.inode != region.mapping.inode)
+            || may_be_overwritten(&scan.process, region, &scan.scan)
+        {
             region.outcome = Err(Reason::Unobserved.into());
         }
     }
+}
+
+/// A library that is closed, overwritten and opened again has the same mapping as before. A scan that meets its file half
+/// written goes by the memory, and so finds the next library there, at the file's own offset.
+fn may_be_overwritten(process: &Process, region: &Region, scan: &Scan) -> bool {
+    let is_whole_file =
+        |mapped: &MappedBinary| mapped.times.is_none() && mapped.offset == region.mapping.offset;
+    if !region.outcome.as_ref().is_ok_and(is_whole_file) {
+        return false;
+    }
+    let file = process.open_link(Process::mapping_link(region.mapping.span));
+    let stamp = file.ok().and_then(|file| file.stamp());
+    stamp.is_some_and(|stamp| clock::of_file_at_latest(stamp.changed) > scan.time)
 }
 
 fn is_file_proven_by_memory(region: &Region) -> bool {

@@ -14,6 +14,7 @@ use crate::resolve::coverage::{Coverage, Timing};
 use crate::resolve::indexed::{IndexedSnapshot, any_is_at, is_random};
 use crate::resolve::snapshot::Seen;
 use crate::symbols::mapped_binary::MappedBinary;
+use crate::sys::clock::TICK;
 use std::cmp::Reverse;
 
 /// What scans saw at a mapping's own addresses.
@@ -356,10 +357,10 @@ impl RecordedFile<'_> {
     }
 }
 
-/// Whether the file changed after the scan had begun. The scan may then have read a later mapping's file.
+/// Whether the file may have changed after the scan had begun. The scan may then have read a later mapping's file.
 fn changed_during(scan: &Scan, times: Option<FileTimes>) -> bool {
     match (times, scan.wall) {
-        (Some(times), Some(began)) => times.changed > began,
+        (Some(times), Some(began)) => times.changed.saturating_add(TICK) > began,
         (Some(_), None) => true,
         (None, _) => false,
     }

@@ -31,9 +31,9 @@ use std::sync::Mutex;
 use steps::Steps;
 
 const FIXED_SEEDS: Range<u64> = 0..160;
-/// These join the fixed set. In 770 a container replaces a library, and the host has a third at that path. In the
-/// others a gVisor guest forks, and the child replaces an inherited function just before it ends.
-const RARE_SEEDS: [u64; 3] = [770, 778, 1576];
+/// These join the fixed set. In 770 a container replaces a library, and the host has a third at that path. In 1457 a
+/// library is overwritten during a scan. In the others a gVisor guest forks, and the child replaces an inherited function.
+const RARE_SEEDS: [u64; 4] = [770, 778, 1457, 1576];
 
 /// perf sleeps for much of a run, so more seeds run at once than a small machine has cores.
 const SEEDS_AT_ONCE: usize = 4;
