@@ -17,8 +17,9 @@ use rustc_hash::FxHashSet;
 use std::collections::BTreeMap;
 
 /// All that one pid had mapped during the recording, which its one map must cover.
+#[derive(Default)]
 struct PidMappings {
-    first_space: AddressSpaceId,
+    spaces: FxHashSet<AddressSpaceId>,
     mappings: Vec<MapId>,
 }
 
@@ -61,10 +62,8 @@ fn mappings_by_pid(
     let mut by_pid = BTreeMap::new();
     let mut add = |space: AddressSpaceId, id: MapId| {
         let pid = timeline.space(space).pid;
-        let process = by_pid.entry(pid).or_insert(PidMappings {
-            first_space: space,
-            mappings: Vec::new(),
-        });
+        let process: &mut PidMappings = by_pid.entry(pid).or_default();
+        process.spaces.insert(space);
         process.mappings.push(id);
     };
     let sampled = timeline.behind(&usage.spaces);
@@ -94,7 +93,8 @@ fn write_map(
 ) -> Result<MapAttempt> {
     let live = env.proc.process(pid).ok();
     let live = live.as_ref();
-    if live.is_some_and(perf_map::is_foreign) || resolver.has_jit_names(process.first_space) {
+    let has_jit_names = |&space: &AddressSpaceId| resolver.has_jit_names(space);
+    if live.is_some_and(perf_map::is_foreign) || process.spaces.iter().any(has_jit_names) {
         return Ok(MapAttempt::Impossible("another program writes its map"));
     }
     if live.is_some_and(perf_map::is_ours_for_earlier_owner) {
