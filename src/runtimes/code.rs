@@ -27,6 +27,13 @@ pub(crate) struct JitCode {
     known_until: u64,
 }
 
+/// Whether a fork gives the child a copy of some memory, or the memory itself.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Memory {
+    Private,
+    Shared,
+}
+
 /// A parent's code, which a child has as it was at the fork.
 #[derive(Clone)]
 pub(crate) struct Inherited {
@@ -105,16 +112,70 @@ impl JitCode {
         iter::successors(Some(self), |code| Some(&*code.inherited.as_ref()?.code))
     }
 
-    /// The code that says what is in memory that the process shares with its parent. A worker with no log of its own
-    /// lists there in its parent's, and each function is then in the memory of both, whichever of them made it.
-    pub fn of_shared_memory(&self) -> &Self {
+    /// Whether the process has listed any code itself.
+    pub fn has_own_logs(&self) -> bool {
+        !self.layers.is_empty()
+    }
+
+    /// What was at `addr` at `time`, in memory that the process has in common with its `relatives`. Each function is
+    /// then in the memory of all, whichever of them made it.
+    pub fn in_shared_memory(
+        &self,
+        relatives: &[Rc<Self>],
+        addr: ProcessAddr,
+        time: u64,
+    ) -> Lifetime<Owner> {
+        let writer = self.writer();
+        let mut found = writer.in_memory(Memory::Shared, addr, time);
+        for relative in relatives {
+            let forked = relative
+                .inherited
+                .as_ref()
+                .map_or(0, |parent| parent.fork.start);
+            found.split_at(forked, time);
+            if time < forked || std::ptr::eq(writer, &**relative) {
+                continue;
+            }
+            let other = relative.own_at(Memory::Shared, addr, time);
+            found.narrow(&other);
+            found.owner = match (found.owner.take(), other.owner) {
+                (Some(one), Some(other)) => Some(later_of(one, other)),
+                (one, other) => one.or(other),
+            };
+        }
+        if found.owner.is_some() && writer.child_has_listed(addr, time, 0, &mut found) {
+            found.owner = Some(Owner::Contested);
+        }
+        found
+    }
+
+    /// The code of the process in whose log this one lists. A worker with no log of its own lists in its parent's.
+    fn writer(&self) -> &Self {
         let lists_in_parent_s_log = self.layers.is_empty()
             && self.listing == Completeness::Complete
             && self.known_until == u64::MAX;
         match &self.inherited {
-            Some(parent) if lists_in_parent_s_log => parent.code.of_shared_memory(),
+            Some(parent) if lists_in_parent_s_log => parent.code.writer(),
             _ => self,
         }
+    }
+
+    /// Whether a child may have listed code at `addr` in this process's jitdump, between the times `since` and `time`.
+    /// It narrows `found` to where and when that answer holds.
+    fn child_has_listed(
+        &self,
+        addr: ProcessAddr,
+        time: u64,
+        since: u64,
+        found: &mut Lifetime<Owner>,
+    ) -> bool {
+        let mut has_listed = false;
+        for layer in &self.layers {
+            let listed = layer.listed_by_child(addr, time);
+            found.narrow(&listed);
+            has_listed |= listed.owner.is_some_and(|by| by >= since);
+        }
+        has_listed
     }
 
     /// Whether any function in `span` may have been listed at the time `since` or later.
@@ -138,7 +199,11 @@ impl JitCode {
 
     /// What was at `addr` at `time`, with the addresses and times around that have the same answer.
     pub fn at(&self, addr: ProcessAddr, time: u64) -> Lifetime<Owner> {
-        let mut found = self.own_at(addr, time);
+        self.in_memory(Memory::Private, addr, time)
+    }
+
+    fn in_memory(&self, memory: Memory, addr: ProcessAddr, time: u64) -> Lifetime<Owner> {
+        let mut found = self.own_at(memory, addr, time);
         if let Some(parent) = &self.inherited
             && let Some(mut inherited) = self.inherited_at(parent, addr, time, &mut found)
         {
@@ -159,37 +224,40 @@ impl JitCode {
     }
 
     /// What the process's own logs say.
-    fn own_at(&self, addr: ProcessAddr, time: u64) -> Lifetime<Owner> {
-        let mut found = Lifetime {
+    fn own_at(&self, memory: Memory, addr: ProcessAddr, time: u64) -> Lifetime<Owner> {
+        let mut found: Lifetime<Owner> = Lifetime {
             owner: None,
             span: Span::sized(ProcessAddr(0), u64::MAX),
             during: 0..u64::MAX,
         };
-        let mut found_in = None;
+        let mut found_in: Option<&Layer> = None;
         for layer in &self.layers {
             let answer = layer.at(addr, time);
             found.narrow(&answer);
             let Some(mut owner) = answer.owner else {
                 continue;
             };
+            if memory == Memory::Private && may_be_a_relative_s(&owner) {
+                owner = Owner::Contested;
+            }
             // Walks of V8 see all its code, whatever it lists, and tell one program's from the next's.
             if layer.kind != LogFormat::V8 {
                 self.doubt_if_partial(&mut owner);
             }
-            match &found.owner {
-                Some(known) if !overrules(&owner, layer.kind, known) => {
-                    // Of two sources of one kind that are equally timely, neither is the better.
-                    let is_equally_good = found_in == Some(layer.kind)
-                        && owner.is_backdated() == known.is_backdated();
-                    if is_equally_good && differ(known, &owner) {
+            if let (Some(known), Some(earlier)) = (&found.owner, found_in) {
+                // Of two such sources that are equally timely, neither is the better.
+                if are_peers(earlier, layer) && owner.is_backdated() == known.is_backdated() {
+                    if differ(known, &owner) {
                         found.owner = Some(Owner::Contested);
                     }
+                    continue;
                 }
-                _ => {
-                    found.owner = Some(owner);
-                    found_in = Some(layer.kind);
+                if !overrules(&owner, layer.kind, known) {
+                    continue;
                 }
             }
+            found.owner = Some(owner);
+            found_in = Some(layer);
         }
         found
     }
@@ -209,7 +277,12 @@ impl JitCode {
         if self.layers.is_empty() {
             let later = parent.code.at(addr, time.max(parent.fork.end));
             found.narrow(&later);
-            if later.owner.is_some_and(|later| differ(&later, &inherited)) {
+            let is_replaced = later.owner.is_some_and(|later| differ(&later, &inherited));
+            if is_replaced
+                || parent
+                    .code
+                    .child_has_listed(addr, time, parent.fork.start, found)
+            {
                 inherited = Owner::Contested;
             }
         }
@@ -306,6 +379,37 @@ fn differ(one: &Owner, other: &Owner) -> bool {
     match (one, other) {
         (Owner::Function(one, _), Owner::Function(other, _)) => one.name() != other.name(),
         _ => true,
+    }
+}
+
+/// Whether two sources are of one kind, or of two guests. One process's jitdump says nothing against another's map.
+fn are_peers(one: &Layer, other: &Layer) -> bool {
+    let guests = one.facts.guest.zip(other.facts.guest);
+    one.kind == other.kind || guests.is_some_and(|(one, other)| one != other)
+}
+
+fn may_be_a_relative_s(owner: &Owner) -> bool {
+    matches!(owner, Owner::Function(function, _) if function.may_be_a_relative_s())
+}
+
+/// Decides between what two processes have listed at one address of the memory that they share.
+fn later_of(one: Owner, other: Owner) -> Owner {
+    if other.is_backdated() || (!one.is_backdated() && !differ(&one, &other)) {
+        return one;
+    }
+    match (&one, &other) {
+        (Owner::Function(_, LoadPhase::Backdated), _) => other,
+        (Owner::Function(new, LoadPhase::Settled), Owner::Function(old, _))
+            if new.is_newer_than(old) =>
+        {
+            one
+        }
+        (Owner::Function(old, _), Owner::Function(new, LoadPhase::Settled))
+            if new.is_newer_than(old) =>
+        {
+            other
+        }
+        _ => Owner::Contested,
     }
 }
 

@@ -87,6 +87,7 @@ impl GrowingMaps {
                 .filter_map(|load| within_life(load, scope))
                 .collect();
             let known_until = scope.known_until(&text);
+            layer.facts = text.facts;
             layer.extend(vec![text.bytes], vec![known_until], loads);
 
             let layer = Rc::new(layer);

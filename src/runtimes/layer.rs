@@ -10,7 +10,7 @@
 
 use super::dump;
 use super::load::{ByteRange, CodeLoad, ListedFunction, NEVER};
-use super::log::LogFormat;
+use super::log::{LogFacts, LogFormat};
 use super::scope::Delivery;
 use crate::base::addr::{ProcessAddr, Span};
 use crate::base::lifetime::{Lifetime, Lifetimes};
@@ -37,6 +37,12 @@ pub(super) struct Layer {
     /// How many writes seem to have been held back.
     pub signs_of_holding_back: usize,
     pub delivery: Delivery,
+    /// When its writer's address space began.
+    pub since: u64,
+    /// Those of all its logs together.
+    pub facts: LogFacts,
+    /// The latest time by which a child is known to have listed code of its own at each address.
+    of_children: Lifetimes<u64>,
 }
 
 /// The load that holds some addresses.
@@ -130,6 +136,9 @@ impl Layer {
             has_reused_addresses: false,
             signs_of_holding_back: 0,
             delivery: Delivery::Prompt,
+            since: 0,
+            facts: LogFacts::default(),
+            of_children: Lifetimes::default(),
         }
     }
 
@@ -143,6 +152,12 @@ impl Layer {
         self.texts = texts;
         self.known_until = known_until;
         loads.retain(|load| is_plausible(&load.function));
+        let mut of_children: Vec<_> = loads.extract_if(.., |load| load.is_by_child).collect();
+        of_children.sort_by_key(|load| load.after);
+        for load in of_children {
+            let span = load.function.span;
+            self.of_children.insert(span, load.after, Some(load.by));
+        }
         let first_new = self.loads.len();
         if first_new == 0 {
             self.loads = loads;
@@ -183,7 +198,11 @@ impl Layer {
         let displaced: Vec<_> = self.lifetimes.latest(span).collect();
         let after = self.earliest_start(index, &displaced);
         let taken_over = self.taken_over(index, after, &displaced);
+        let follows_another = displaced.iter().any(|(_, earlier)| {
+            self.load(earlier.load).follows_another || self.name(earlier.load) != self.name(index)
+        });
         self.loads[index as usize].after = after;
+        self.loads[index as usize].follows_another = follows_another;
         self.has_reused_addresses |= taken_over.is_some();
         self.signs_of_holding_back += usize::from(self.load(index).is_sign_of_holding_back);
 
@@ -240,6 +259,11 @@ impl Layer {
     pub fn lists_any(&self, span: Span<ProcessAddr>, since: u64) -> bool {
         let mut latest = self.lifetimes.latest(span);
         latest.any(|(_, occupant)| self.load(occupant.load).by >= since)
+    }
+
+    /// The latest that a child can have listed code of its own at `addr`, if one may have done so by `time`.
+    pub fn listed_by_child(&self, addr: ProcessAddr, time: u64) -> Lifetime<u64> {
+        self.of_children.at(addr, time)
     }
 
     /// Whether nothing had been listed at `addr` by `time`, and something was with the very next write. A line that
@@ -380,8 +404,15 @@ impl FunctionRef {
         self.load().by
     }
 
+    /// Whether it may have replaced another function only in a relative's copy of the memory.
+    pub(super) fn may_be_a_relative_s(&self) -> bool {
+        let load = self.load();
+        let mut shared = self.layer.facts.shared.iter();
+        load.follows_another && shared.any(|time| time.start <= load.by && load.after < time.end)
+    }
+
     pub fn is_newer_than(&self, other: &Self) -> bool {
-        self.load().after > other.load().by
+        self.load().after.max(self.layer.since) > other.load().by
     }
 
     pub fn span(&self) -> Span<ProcessAddr> {

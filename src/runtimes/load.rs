@@ -44,6 +44,10 @@ pub(super) struct CodeLoad {
     pub until: u64,
     /// Whether a function that was never seen may have been there after `after`.
     pub may_follow_unseen_code: bool,
+    /// Whether a function of another name has been listed at its addresses at any earlier time.
+    pub follows_another: bool,
+    /// Whether it is a forked child's, which has gone on writing to its parent's jitdump under a pid of its own.
+    pub is_by_child: bool,
     /// Whether its line is the first of a write that seems to have been held back.
     pub is_sign_of_holding_back: bool,
     /// The time in which the source would have shown other code there. Outside it, the name is not proven.
@@ -62,6 +66,8 @@ impl CodeLoad {
             held_until: 0,
             until: u64::MAX,
             may_follow_unseen_code: false,
+            follows_another: false,
+            is_by_child: false,
             is_sign_of_holding_back: false,
             covered: ALWAYS,
             gaps: None,

@@ -1,5 +1,6 @@
 //! A file in which a runtime lists its code, and when each part of it was first seen.
 
+use super::load::ALWAYS;
 use crate::base::id::Pid;
 use crate::base::log::warn;
 use crate::base::mapping::pid_in_jitdump_name;
@@ -7,6 +8,7 @@ use crate::base::scan::Scan;
 use crate::sys::blob::Blob;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeSet;
+use std::ops::Range;
 
 /// The name of the log in which we note what walks of HotSpot's code cache have found.
 pub(crate) const HOTSPOT_LOG_NAME: &str = "hotspot";
@@ -96,6 +98,12 @@ pub(crate) struct LogFacts {
     /// Whether its writer had ended when it was read, so that it has all there is.
     #[serde(skip)]
     pub is_final: bool,
+    /// The pid in the name of a sandbox's log, which tells one guest's logs from another's.
+    #[serde(skip)]
+    pub guest: Option<Pid>,
+    /// The times at which an entry may have been written by a relative, for its own copy of the memory.
+    #[serde(skip)]
+    pub shared: Vec<Range<u64>>,
 }
 
 impl LogFacts {
@@ -104,6 +112,8 @@ impl LogFacts {
         self.skew = self.skew.or(more.skew);
         self.guests.extend(more.guests);
         self.is_final |= more.is_final;
+        self.guest = self.guest.or(more.guest);
+        self.shared.extend(more.shared);
     }
 }
 
@@ -142,6 +152,13 @@ pub(crate) fn logs_of_stub(mut logs: Vec<Log>, stub: Pid) -> Vec<Log> {
         return Vec::new();
     }
     logs.retain(|log| is_matched(log) || !names.contains(&log.name));
+    for log in &mut logs {
+        log.facts.guest = parse_name(log.name.as_bytes()).map(|(_, pid)| pid);
+        // The host does not see a guest's forks, so only a stub that alone has a log's code is known to be its writer.
+        if !is_matched(log) || log.facts.guests.len() > 1 {
+            log.facts.shared.push(ALWAYS);
+        }
+    }
     logs
 }
 
@@ -309,8 +326,8 @@ mod tests {
         let cases: [(Pid, &[usize]); 3] = [(10, &[0, 1]), (20, &[1, 2]), (30, &[])];
         for (stub, expected) in cases {
             let found = logs_of_stub(logs.to_vec(), stub);
-            let found = found.iter().map(|log| &log.facts);
-            let expected = expected.iter().map(|&index| &logs[index].facts);
+            let found = found.iter().map(|log| &log.facts.guests);
+            let expected = expected.iter().map(|&index| &logs[index].facts.guests);
             assert!(found.eq(expected), "{stub}");
         }
     }

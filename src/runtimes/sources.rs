@@ -73,6 +73,10 @@ fn layer_of_files(kind: LogFormat, texts: Vec<Text>, scope: &LogScope<'_>) -> Rc
     }
     let known_until = texts.iter().map(|text| scope.known_until(text)).collect();
     let mut layer = Layer::empty(kind);
+    layer.since = scope.life.start;
+    for text in &texts {
+        layer.facts.add(text.facts.clone());
+    }
     if kind == LogFormat::Map {
         layer.delivery = scope.delivery;
     }

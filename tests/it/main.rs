@@ -19,6 +19,7 @@ mod hidden;
 mod identity;
 mod images;
 mod jit;
+mod jit_family;
 mod jvm;
 mod layout;
 mod manual;

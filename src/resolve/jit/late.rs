@@ -86,8 +86,11 @@ impl Resolver<'_> {
     }
 
     pub(super) fn first_runs(&self, space: AddressSpaceId) -> &[FirstRun] {
-        let all = self.jits.first_runs.get_or_init(|| self.find_first_runs());
-        all.get(&space).map_or(&[], Vec::as_slice)
+        self.all_first_runs().get(&space).map_or(&[], Vec::as_slice)
+    }
+
+    pub(super) fn all_first_runs(&self) -> &FirstRuns {
+        self.jits.first_runs.get_or_init(|| self.find_first_runs())
     }
 
     fn find_first_runs(&self) -> FirstRuns {

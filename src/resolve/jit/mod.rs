@@ -3,16 +3,17 @@
 //! A JIT has many functions in one mapping, and several in turn at one address. So each function gets a [`MapId`] of
 //! its own when a sample first meets it, and is then like any mapping.
 //!
-//! [`sources`] and [`left`] find the logs that speak of an address space. `runtimes` works out from those which
-//! function was where, and when, once [`late`] has said whether a map's lines came in time. [`advice`] says what to do
-//! if there are no logs.
+//! [`sources`] and [`left`] find the logs that speak of an address space, and [`family`] the relatives that share its
+//! logs or its memory. `runtimes` works out from those which function was where, and when, once [`late`] has said
+//! whether a map's lines came in time. [`advice`] says what to do if there are no logs.
 
 mod advice;
+mod family;
 mod late;
 mod left;
 mod sources;
 
-use super::indexed::IndexedSnapshot;
+use super::indexed::{IndexedSnapshot, is_random};
 use super::{Resolutions, Resolver};
 use crate::base::addr::{FileOffset, ProcessAddr, Span};
 use crate::base::id::ProcessId;
@@ -20,6 +21,7 @@ use crate::base::mapping::{Backing, JIT, is_shared_memory};
 use crate::base::proof::{Proof, is_marked, without_mark};
 use crate::base::reason::Reason;
 use crate::base::text::Name;
+use crate::perfdata::record::FileId;
 use crate::perfdata::recording::findings::{FoundJitFunction, JitOwner};
 use crate::perfdata::recording::timeline::{AddressSpaceId, Hit, MapId};
 use crate::perfdata::recording::{Cursor, JitIndex};
@@ -30,6 +32,7 @@ use crate::symbols::mapped_binary::MappedBinary;
 use indexmap::IndexMap;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 use std::cell::{OnceCell, RefCell};
+use std::ops::Range;
 use std::rc::Rc;
 
 /// What stands for any address that had several functions at times that are not known.
@@ -69,6 +72,10 @@ pub(super) struct Jits {
     brought_listed_code: RefCell<FxHashMap<(AddressSpaceId, MapId), bool>>,
     advice: RefCell<FxHashMap<AddressSpaceId, advice::Advice>>,
     perf_may_misread_map: RefCell<FxHashMap<AddressSpaceId, bool>>,
+    /// For each piece of shared memory, the code of the processes that have it and that have logs.
+    in_shared_memory: RefCell<FxHashMap<FileId, Rc<[Rc<JitCode>]>>>,
+    /// From the first fork to the last exit of each process's workers that have ended. A stream forgets those workers.
+    ended_workers: RefCell<FxHashMap<AddressSpaceId, Range<u64>>>,
     first_runs: OnceCell<late::FirstRuns>,
     lateness: RefCell<FxHashMap<AddressSpaceId, late::Lateness>>,
     /// A stream's last samples come after their process has gone, so these stay until it is released.
@@ -96,6 +103,7 @@ impl Jits {
             snapshots: std::mem::take(&mut self.snapshots),
             maps: std::mem::take(&mut self.maps),
             lateness: std::mem::take(&mut self.lateness),
+            ended_workers: std::mem::take(&mut self.ended_workers),
             ..Self::default()
         };
     }
@@ -103,6 +111,7 @@ impl Jits {
     /// Drops what was kept for an address space that has ended.
     pub fn release(&mut self, space: AddressSpaceId, since: u64) {
         self.lateness.get_mut().remove(&space);
+        self.ended_workers.get_mut().remove(&space);
         for snapshot in self.snapshots.get_mut().remove(&space).unwrap_or_default() {
             let maps = &mut self.maps.get_mut().0;
             maps.retain(|writer, _| writer.process != snapshot.process.id || writer.since != since);
@@ -112,6 +121,7 @@ impl Jits {
     /// Drops what was kept for the other address spaces.
     pub fn retain(&mut self, keep: impl Fn(AddressSpaceId) -> bool) {
         self.lateness.get_mut().retain(|&id, _| keep(id));
+        self.ended_workers.get_mut().retain(|&id, _| keep(id));
         self.snapshots.get_mut().retain(|&id, _| keep(id));
     }
 }
@@ -137,8 +147,9 @@ impl JitIndex for Resolver<'_> {
         }
         let mut function = None;
         if let Some(code) = self.jit_code(space) {
-            let logged = if is_shared_memory(&self.timeline().map(mapping).record.name) {
-                code.of_shared_memory().at(addr, time)
+            let record = &self.timeline().map(mapping).record;
+            let logged = if is_shared_memory(&record.name) {
+                code.in_shared_memory(&self.code_of_sharers(record.file), addr, time)
             } else {
                 code.at(addr, time)
             };
@@ -202,10 +213,17 @@ impl Resolver<'_> {
         let Owner::Function(mut function, _) = owner else {
             return CONTESTED;
         };
-        if self.may_be_mapped_over(&function, code, space, mapping) {
+        if self.may_be_mapped_over(&function, code, space, mapping)
+            || self.may_be_another_guest_s(&function, space)
+        {
             function.is_proven = false;
         }
         self.id_of(Function::Logged(function))
+    }
+
+    /// A sandbox's log is matched to a stub by its addresses, and any guest may have code at one that is not random.
+    fn may_be_another_guest_s(&self, function: &FunctionRef, space: AddressSpaceId) -> bool {
+        !function.kind().is_of_walks() && !is_random(function.span().start) && self.is_stub(space)
     }
 
     /// Whether code that the runtime does not list may have taken a function's place.

@@ -74,12 +74,12 @@ impl Resolver<'_> {
     fn own_code(&self, id: AddressSpaceId, parent: Option<Rc<JitCode>>) -> Option<Rc<JitCode>> {
         let space = self.timeline().space(id);
         let snapshots = self.jit_snapshots(id);
-        let mut logs = self.logs_of(&snapshots, |snapshot| Some(snapshot.process.id));
-        self.forget_times_of_shared_logs(id, &mut logs);
-        logs.extend(snapshots.iter().filter_map(|own| own.jit_map.clone()));
-        logs.extend(self.merged_logs(space.pid));
-        if !snapshots.iter().any(|snapshot| snapshot.is_live()) {
-            logs.extend(self.left_logs(id, &snapshots));
+        let mut logs = self.own_logs(id, &snapshots);
+        if !logs.is_empty() {
+            let shared = self.lives_of_workers(id, &snapshots);
+            for log in &mut logs {
+                log.facts.shared.clone_from(&shared);
+            }
         }
         let inherited = match space.parent {
             Some(_) => parent.map(|code| Inherited {
@@ -102,6 +102,22 @@ impl Resolver<'_> {
             identity: self.map_writer(id, &snapshots),
         };
         self.read_with_samples(id, logs, writer)
+    }
+
+    /// The logs that go by the pid of an address space, which has these `snapshots`.
+    pub(super) fn own_logs(
+        &self,
+        id: AddressSpaceId,
+        snapshots: &[Rc<IndexedSnapshot>],
+    ) -> Vec<Log> {
+        let mut logs = self.logs_of(snapshots, |snapshot| Some(snapshot.process.id));
+        self.forget_times_of_shared_logs(id, &mut logs);
+        logs.extend(snapshots.iter().filter_map(|own| own.jit_map.clone()));
+        logs.extend(self.merged_logs(self.timeline().space(id).pid));
+        if !snapshots.iter().any(|snapshot| snapshot.is_live()) {
+            logs.extend(self.left_logs(id, snapshots));
+        }
+        logs
     }
 
     /// Two processes in pid namespaces of their own may have one pid and one /tmp, and so append to one log. Without

@@ -49,7 +49,10 @@ pub(super) fn loads(text: &Text, scope: &LogScope<'_>) -> Vec<CodeLoad> {
         {
             time = stamped.start..stamped.end.min(time.end);
         }
-        loads.push(CodeLoad::new(record.function, time));
+        loads.push(CodeLoad {
+            is_by_child: record.is_by_child,
+            ..CodeLoad::new(record.function, time)
+        });
     }
     loads
 }

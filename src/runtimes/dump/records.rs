@@ -67,6 +67,8 @@ pub(super) struct CodeRecord {
     pub timestamp: i64,
     /// The offset at which the record ends.
     pub end: usize,
+    /// Whether it has another pid than the file's header.
+    pub is_by_child: bool,
 }
 
 #[derive(Default)]
@@ -223,10 +225,11 @@ impl DumpParser {
             unwinding,
         };
         // A forked child may go on writing to its parent's file.
-        if pid == self.pid {
+        let is_by_child = pid != self.pid;
+        if !is_by_child {
             self.by_code_index.insert(code_index, self.records.len());
-            self.push(record, function);
         }
+        self.push(record, function, is_by_child);
         Some(())
     }
 
@@ -240,16 +243,17 @@ impl DumpParser {
         if let Some(&loaded) = self.by_code_index.get(&code_index) {
             let mut function = self.records[loaded].function.clone();
             function.span = Span::sized(ProcessAddr(new_addr), code_size);
-            self.push(record, function);
+            self.push(record, function, false);
         }
         Some(())
     }
 
-    fn push(&mut self, record: &RecordHeader, function: ListedFunction) {
+    fn push(&mut self, record: &RecordHeader, function: ListedFunction, is_by_child: bool) {
         self.records.push(CodeRecord {
             function,
             timestamp: record.timestamp,
             end: record.end(),
+            is_by_child,
         });
     }
 }

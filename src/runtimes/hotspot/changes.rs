@@ -197,15 +197,11 @@ pub(in crate::runtimes) fn layer(texts: &[Text], scope: &LogScope<'_>) -> Rc<Lay
             first_walk..last_walk.saturating_add(1)
         };
         loads.push(CodeLoad {
-            function,
-            after: 0,
-            by: presence.first,
             held_until: until,
             until,
             may_follow_unseen_code: !is_lasting,
-            gaps: None,
-            is_sign_of_holding_back: false,
             covered,
+            ..CodeLoad::new(function, 0..presence.first)
         });
     }
     let reused_range = if no_unloads_seen {

@@ -1,5 +1,6 @@
 //! Histories of a JIT's logs, and the names that follow from them.
 
+mod family;
 mod random;
 mod walks;
 
@@ -86,7 +87,12 @@ fn forked_at(time: u64, parent: Rc<JitCode>) -> Option<Inherited> {
 
 /// The names at one address at these times: in capitals if unproven, `?` for contested, and `-` for none.
 fn names(code: &JitCode, addr: u64, times: &[u64]) -> String {
-    let name = |&time: &u64| match code.at(ProcessAddr(addr), time).owner {
+    let name = |&time: &u64| name_of(code.at(ProcessAddr(addr), time).owner);
+    times.iter().map(name).collect()
+}
+
+fn name_of(owner: Option<Owner>) -> String {
+    match owner {
         Some(Owner::Function(function, _)) => {
             let name = String::from_utf8_lossy(function.name());
             if function.is_proven {
@@ -97,8 +103,7 @@ fn names(code: &JitCode, addr: u64, times: &[u64]) -> String {
         }
         Some(Owner::Contested) => "?".into(),
         None => "-".into(),
-    };
-    times.iter().map(name).collect()
+    }
 }
 
 #[test]

@@ -196,17 +196,15 @@ impl Collections<'_> {
         if optimization_number(stay).is_none() {
             gaps = Some(self.gaps.clone());
         }
+        let loaded = self.likely_from(stay)?.min(proven.start)..proven.start;
         Some(CodeLoad {
-            function,
-            after: self.likely_from(stay)?.min(proven.start),
-            by: proven.start,
             held_until: before_collection.clamp(proven.end, until),
             until,
             // Where addresses get reused, new code has most likely taken the place of code that was just collected.
             may_follow_unseen_code: stay.is_successor,
-            is_sign_of_holding_back: false,
             covered: proven,
             gaps,
+            ..CodeLoad::new(function, loaded)
         })
     }
 }
