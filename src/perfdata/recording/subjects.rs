@@ -67,9 +67,9 @@ impl Topic {
 pub(crate) struct Subjects {
     /// The processes that were selected when the recording began.
     selected: FxHashSet<Pid>,
-    /// Whether their descendants, and the programs that they run later, count even without samples.
-    has_descendants: bool,
-    /// Their address spaces and those of such descendants, up to `last_seen`.
+    /// Whether they were selected as the members of cgroups.
+    is_by_cgroup: bool,
+    /// Their address spaces and those of their descendants, up to `last_seen`.
     family: FxHashSet<AddressSpaceId>,
     last_seen: AddressSpaceId,
     /// Until when each address space matters. A parent matters until the fork that a sampled child inherits from.
@@ -89,18 +89,18 @@ impl Subjects {
     /// For processes that are sampled together with all that they start.
     pub fn new(selected: impl IntoIterator<Item = Pid>) -> Self {
         Self {
-            has_descendants: true,
-            ..Self::of_cgroups(selected)
-        }
-    }
-
-    /// For the members of cgroups. What they start may go to another cgroup, as an engine's containers do, and the
-    /// kernel writes no record of that. So only its samples show that a later program is one of the subjects.
-    pub fn of_cgroups(selected: impl IntoIterator<Item = Pid>) -> Self {
-        Self {
             selected: selected.into_iter().collect(),
             own_tasks: Some(OwnTasks::of_selection()),
             ..Self::default()
+        }
+    }
+
+    /// For the members of cgroups. A program that one starts may be in another cgroup, as an engine's containers are,
+    /// and the kernel writes no record of that. So it joins the family only with its first sample.
+    pub fn of_cgroups(members: impl IntoIterator<Item = Pid>) -> Self {
+        Self {
+            is_by_cgroup: true,
+            ..Self::new(members)
         }
     }
 
@@ -120,12 +120,14 @@ impl Subjects {
         let timeline = &session.timeline;
         for id in timeline.space_ids_after(self.last_seen) {
             if self.belongs_to_family(timeline.space(id)) {
-                self.family.insert(id);
-                self.need(timeline, id);
+                self.add_to_family(timeline, id);
             }
             self.last_seen = id;
         }
         for &id in &usage.spaces {
+            if self.is_by_cgroup {
+                self.add_to_family(timeline, id);
+            }
             self.need(timeline, id);
             if let Some(leader) = timeline.space(id).leader {
                 self.need(timeline, leader);
@@ -151,8 +153,24 @@ impl Subjects {
         if space.since == 0 && self.selected.contains(&space.pid) {
             return true;
         }
-        let is_in_family = |creator| self.family.contains(&creator);
-        self.has_descendants && space.creator.is_some_and(is_in_family)
+        let from = if self.is_by_cgroup {
+            space.parent
+        } else {
+            space.creator
+        };
+        from.is_some_and(|from| self.family.contains(&from))
+    }
+
+    /// Adds an address space with all its forks. perf copies a parent's mappings when it meets the record of a fork, so
+    /// in a stream that record cannot wait for the child's first sample.
+    fn add_to_family(&mut self, timeline: &Timeline, id: AddressSpaceId) {
+        let mut new = vec![id];
+        while let Some(id) = new.pop() {
+            if timeline.has_space(id) && self.family.insert(id) {
+                self.need(timeline, id);
+                new.extend(&timeline.space(id).children);
+            }
+        }
     }
 
     /// Notes that an address space matters for all its life, and each of its ancestors until the fork.
@@ -286,5 +304,30 @@ mod tests {
                 "{pid} at {time}"
             );
         }
+    }
+
+    #[test]
+    fn in_a_cgroup_a_fork_is_included_at_once_and_a_new_program_with_its_first_sample() {
+        let mut session = Session::default();
+        let changes = [
+            (0, exec(1)),
+            (10, fork(1, 2)),
+            (20, exec(2)),
+            (30, fork(2, 3)),
+        ];
+        let changes = changes.map(|(time, change)| (time, Origin::default(), change));
+        session.timeline.extend(changes.into(), true);
+        let timeline = &session.timeline;
+        let included = |subjects: &Subjects| {
+            [(2, 15), (2, 25), (3, 35)]
+                .map(|(pid, time)| subjects.include(Topic::Program(pid, time), timeline))
+        };
+        let mut subjects = Subjects::of_cgroups([1]);
+        let mut usage = Usage::default();
+        subjects.update(&session, &usage);
+        assert_eq!(included(&subjects), [true, false, false]);
+        usage.spaces.extend(timeline.space_at(2, 25).0);
+        subjects.update(&session, &usage);
+        assert_eq!(included(&subjects), [true; 3]);
     }
 }
