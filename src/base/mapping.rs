@@ -61,11 +61,6 @@ pub(crate) fn pid_in_jitdump_name(file_name: &[u8]) -> Option<Pid> {
     pid.parse().ok()
 }
 
-/// Whether a mapping with this name is anonymous memory that a forked child shares with its parent, and has no copy of.
-pub(crate) fn is_shared_memory(name: &Name) -> bool {
-    name.starts_with(b"/dev/zero (deleted)") || name.starts_with(b"/SYSV")
-}
-
 /// What to call a mapping that has no binary.
 pub(crate) fn display_name(name: &Name) -> String {
     if name.is_empty() {

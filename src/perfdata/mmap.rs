@@ -11,6 +11,7 @@ use crate::base::text::{Name, until_nul};
 const READ: u32 = libc::PROT_READ as u32;
 const READ_AND_EXECUTE: u32 = (libc::PROT_READ | libc::PROT_EXEC) as u32;
 const PRIVATE: u32 = libc::MAP_PRIVATE as u32;
+const SHARED: u32 = libc::MAP_SHARED as u32;
 const HUGETLB: u32 = libc::MAP_HUGETLB as u32;
 
 /// An MMAP2 record has this many bytes for either a device, an inode and a generation, or a build ID.
@@ -159,6 +160,11 @@ impl Mmap {
     /// Whether `perf inject --jit` made it, for one of the files that it writes.
     pub fn is_from_jitdump(&self) -> bool {
         is_jitted(&self.name)
+    }
+
+    /// Whether a forked child has this very memory, and no copy of it.
+    pub fn is_shared(&self) -> bool {
+        self.flags & SHARED != 0
     }
 
     pub fn backing(&self) -> Backing {

@@ -20,6 +20,13 @@ impl Process {
         (parent.stat()?.stack == stat.stack).then_some(parent)
     }
 
+    /// Whether any of its children still runs the same program.
+    pub fn has_forks(&self) -> bool {
+        let children = self.children().into_iter();
+        let mut children = children.filter_map(|child| self.proc.at(child).ok());
+        children.any(|child| child.original().is_some())
+    }
+
     /// Its threads, as its /proc numbers them.
     fn tasks(&self) -> Vec<u32> {
         numbered_entries(&*self.dir, "task").unwrap_or_default()

@@ -36,6 +36,9 @@ pub(crate) struct Identity {
     /// The processes whose JIT code it may have inherited: the one that forked it, then that one's, and so on.
     #[serde(rename = "forebears", default, skip_serializing_if = "Vec::is_empty")]
     pub ancestors: Vec<ProcessId>,
+    /// Whether it has JIT code, and has been seen with a child that runs the same program.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_forks: bool,
     /// Whether its runtime was asked to list its JIT code.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub lists_code: bool,
@@ -64,6 +67,7 @@ impl Identity {
         self.leader = self.leader.or(earlier.leader);
         self.guest_command = self.guest_command.take().or(earlier.guest_command);
         self.foreign |= earlier.foreign;
+        self.has_forks |= earlier.has_forks;
         self.lists_code |= earlier.lists_code;
         self.omits_code |= earlier.omits_code;
     }

@@ -136,15 +136,10 @@ impl JitCode {
             if time < forked || std::ptr::eq(writer, &**relative) {
                 continue;
             }
-            let other = relative.own_at(Memory::Shared, addr, time);
-            found.narrow(&other);
-            found.owner = match (found.owner.take(), other.owner) {
-                (Some(one), Some(other)) => Some(later_of(one, other)),
-                (one, other) => one.or(other),
-            };
+            take_later(&mut found, relative.own_at(Memory::Shared, addr, time));
         }
-        if found.owner.is_some() && writer.child_has_listed(addr, time, 0, &mut found) {
-            found.owner = Some(Owner::Contested);
+        for layer in writer.layers_of_children() {
+            take_later(&mut found, layer.at(addr, time));
         }
         found
     }
@@ -160,27 +155,14 @@ impl JitCode {
         }
     }
 
-    /// Whether a child may have listed code at `addr` in this process's jitdump, between the times `since` and `time`.
-    /// It narrows `found` to where and when that answer holds.
-    fn child_has_listed(
-        &self,
-        addr: ProcessAddr,
-        time: u64,
-        since: u64,
-        found: &mut Lifetime<Owner>,
-    ) -> bool {
-        let mut has_listed = false;
-        for layer in &self.layers {
-            let listed = layer.listed_by_child(addr, time);
-            found.narrow(&listed);
-            has_listed |= listed.owner.is_some_and(|by| by >= since);
-        }
-        has_listed
+    fn layers_of_children(&self) -> impl Iterator<Item = &Rc<Layer>> {
+        self.layers.iter().flat_map(|layer| &layer.of_children)
     }
 
     /// Whether any function in `span` may have been listed at the time `since` or later.
     pub fn lists_any(&self, span: Span<ProcessAddr>, since: u64) -> bool {
-        let mut layers = self.with_ancestors().flat_map(|code| &code.layers);
+        let all = self.with_ancestors();
+        let mut layers = all.flat_map(|code| code.layers.iter().chain(code.layers_of_children()));
         layers.any(|layer| layer.lists_any(span, since))
     }
 
@@ -277,12 +259,18 @@ impl JitCode {
         if self.layers.is_empty() {
             let later = parent.code.at(addr, time.max(parent.fork.end));
             found.narrow(&later);
-            let is_replaced = later.owner.is_some_and(|later| differ(&later, &inherited));
-            if is_replaced
-                || parent
-                    .code
-                    .child_has_listed(addr, time, parent.fork.start, found)
-            {
+            let mut is_replaced = later.owner.is_some_and(|later| differ(&later, &inherited));
+            for layer in parent.code.layers_of_children() {
+                let listed = layer.at(addr, time);
+                found.narrow(&listed);
+                is_replaced |= listed.owner.is_some_and(|listed| match &listed {
+                    Owner::Function(function, _) => {
+                        listed.is_listed() && function.listed_by() >= parent.fork.start
+                    }
+                    Owner::Contested => true,
+                });
+            }
+            if is_replaced {
                 inherited = Owner::Contested;
             }
         }
@@ -390,6 +378,15 @@ fn are_peers(one: &Layer, other: &Layer) -> bool {
 
 fn may_be_a_relative_s(owner: &Owner) -> bool {
     matches!(owner, Owner::Function(function, _) if function.may_be_a_relative_s())
+}
+
+/// Combines `found` with what another process has listed for the same memory.
+fn take_later(found: &mut Lifetime<Owner>, other: Lifetime<Owner>) {
+    found.narrow(&other);
+    found.owner = match (found.owner.take(), other.owner) {
+        (Some(one), Some(other)) => Some(later_of(one, other)),
+        (one, other) => one.or(other),
+    };
 }
 
 /// Decides between what two processes have listed at one address of the memory that they share.

@@ -41,8 +41,8 @@ pub(super) struct Layer {
     pub since: u64,
     /// Those of all its logs together.
     pub facts: LogFacts,
-    /// The latest time by which a child is known to have listed code of its own at each address.
-    of_children: Lifetimes<u64>,
+    /// What forked children have listed in the same jitdump under their own pids, as PHP's workers do.
+    pub of_children: Option<Rc<Layer>>,
 }
 
 /// The load that holds some addresses.
@@ -138,7 +138,7 @@ impl Layer {
             delivery: Delivery::Prompt,
             since: 0,
             facts: LogFacts::default(),
-            of_children: Lifetimes::default(),
+            of_children: None,
         }
     }
 
@@ -152,12 +152,6 @@ impl Layer {
         self.texts = texts;
         self.known_until = known_until;
         loads.retain(|load| is_plausible(&load.function));
-        let mut of_children: Vec<_> = loads.extract_if(.., |load| load.is_by_child).collect();
-        of_children.sort_by_key(|load| load.after);
-        for load in of_children {
-            let span = load.function.span;
-            self.of_children.insert(span, load.after, Some(load.by));
-        }
         let first_new = self.loads.len();
         if first_new == 0 {
             self.loads = loads;
@@ -259,11 +253,6 @@ impl Layer {
     pub fn lists_any(&self, span: Span<ProcessAddr>, since: u64) -> bool {
         let mut latest = self.lifetimes.latest(span);
         latest.any(|(_, occupant)| self.load(occupant.load).by >= since)
-    }
-
-    /// The latest that a child can have listed code of its own at `addr`, if one may have done so by `time`.
-    pub fn listed_by_child(&self, addr: ProcessAddr, time: u64) -> Lifetime<u64> {
-        self.of_children.at(addr, time)
     }
 
     /// Whether nothing had been listed at `addr` by `time`, and something was with the very next write. A line that

@@ -71,6 +71,28 @@ fn layer_of_files(kind: LogFormat, texts: Vec<Text>, scope: &LogScope<'_>) -> Rc
     if kind == LogFormat::Map {
         allow_for_unseen_files(&mut loads, &texts, scope);
     }
+    let of_children: Vec<_> = loads.extract_if(.., |load| load.is_by_child).collect();
+    let of_children = if of_children.is_empty() {
+        None
+    } else {
+        Some(Rc::new(layer_of_loads(
+            kind,
+            texts.clone(),
+            of_children,
+            scope,
+        )))
+    };
+    let mut layer = layer_of_loads(kind, texts, loads, scope);
+    layer.of_children = of_children;
+    Rc::new(layer)
+}
+
+fn layer_of_loads(
+    kind: LogFormat,
+    texts: Vec<Text>,
+    loads: Vec<CodeLoad>,
+    scope: &LogScope<'_>,
+) -> Layer {
     let known_until = texts.iter().map(|text| scope.known_until(text)).collect();
     let mut layer = Layer::empty(kind);
     layer.since = scope.life.start;
@@ -85,7 +107,7 @@ fn layer_of_files(kind: LogFormat, texts: Vec<Text>, scope: &LogScope<'_>) -> Rc
         known_until,
         loads,
     );
-    Rc::new(layer)
+    layer
 }
 
 /// A runtime that writes its map anew may have written one that nobody saw. Its functions are then known only while

@@ -1,19 +1,27 @@
 //! A JIT forks, and the child shares its log or its memory.
 
 use crate::lab;
-use crate::support::Lab;
+use crate::support::{BOXED, Lab};
 
 /// The child puts fn_65 in the place of fn_64, and then the parent runs what it has there.
 const STEPS: &str = "compile,0,64 sleep,20 run,jit,0,60 fork sleep,20 compile,0,65 sleep,20 run,jit,0,60 exit run,jit,0,60";
 
-/// Records those steps of a changed `random.c`. Returns the samples in fn_64 and fn_65 that have their right names.
-#[track_caller]
-fn record_and_check(lab: &Lab, changes: &str, listing: &str) -> [usize; 2] {
+/// Changes to `random.c`.
+const KEEPS_THE_LOG: &str = "/if (list) fclose(list);/d; /^    list = NULL;/d";
+const SHARES_MEMORY: &str = "s/MAP_PRIVATE | MAP_ANON/MAP_SHARED | MAP_ANON/";
+
+fn build(lab: &Lab, changes: &str) {
     lab.sh(&format!(
         "sed '{changes}' $F/random.c | cc -O1 -I$F -x c - -o app -ldl"
     ));
+}
+
+/// Records some steps of a changed `random.c`. Returns the samples in fn_64 and fn_65 that have their right names.
+#[track_caller]
+fn record_and_check(lab: &Lab, changes: &str, listing: &str, steps: &str) -> [usize; 2] {
+    build(lab, changes);
     let record = format!(
-        "LISTING={listing} perfmap-gen perf record $SAMPLING -o perf.data -- ./app {STEPS}"
+        "LISTING={listing} perfmap-gen perf record $SAMPLING -o perf.data -- ./app {steps}"
     );
     lab.sh(&format!(
         "unshare --mount sh -ec 'mount -t tmpfs none /tmp; {record}'"
@@ -41,9 +49,14 @@ fn record_and_check(lab: &Lab, changes: &str, listing: &str) -> [usize; 2] {
 #[test]
 fn a_child_that_lists_in_its_parent_s_log_does_not_swap_names_with_it() {
     let lab = lab!("root" "perf");
-    let keeps_the_log = "/if (list) fclose(list);/d; /^    list = NULL;/d";
-    for listing in ["AppendedMap", "Jitdump"] {
-        let [before_the_fork, _] = record_and_check(&lab, keeps_the_log, listing);
+    let then_exec =
+        "compile,0,64 sleep,20 run,jit,0,60 fork compile,0,65 exec,app exit run,jit,0,60";
+    for (listing, steps) in [
+        ("AppendedMap", STEPS),
+        ("Jitdump", STEPS),
+        ("AppendedMap", then_exec),
+    ] {
+        let [before_the_fork, _] = record_and_check(&lab, KEEPS_THE_LOG, listing, steps);
         assert!(before_the_fork > 0, "{listing}");
     }
 }
@@ -51,11 +64,30 @@ fn a_child_that_lists_in_its_parent_s_log_does_not_swap_names_with_it() {
 #[test]
 fn a_parent_has_the_function_that_its_child_has_put_in_their_shared_memory() {
     let lab = lab!("root" "perf");
-    // The parent runs the child's function from that one's own loop.
-    let shares_memory =
-        "s/MAP_PRIVATE | MAP_ANON/MAP_SHARED | MAP_ANON/; s/^  int status;/& compiled[0] += SLOT;/";
-    for listing in ["AppendedMap", "Jitdump"] {
-        let right = record_and_check(&lab, shares_memory, listing);
-        assert!(right[0] > 0 && right[1] > 0, "{listing}: {right:?}");
+    let in_memfd = r#"s/MAP_PRIVATE | MAP_ANONYMOUS, -1/MAP_SHARED, ({ int fd = memfd_create("code", 0); !ftruncate(fd, 1 << 16) * fd; })/"#;
+    for (changes, listing) in [
+        (SHARES_MEMORY.into(), "AppendedMap"),
+        (in_memfd.into(), "Jitdump"),
+        (format!("{SHARES_MEMORY}; {KEEPS_THE_LOG}"), "Jitdump"),
+    ] {
+        // The parent runs the child's function from that one's own loop.
+        let changes = format!("{changes}; s/^  int status;/& compiled[0] += SLOT;/");
+        let right = record_and_check(&lab, &changes, listing, STEPS);
+        assert!(right[0] > 0 && right[1] > 0, "{changes}: {right:?}");
     }
+}
+
+#[test]
+fn shared_code_is_unproven_if_a_relative_is_outside_the_recording() {
+    let lab = lab!("root" "perf");
+    build(&lab, SHARES_MEMORY);
+    let steps = "compile,0,64 fork ask,ready run,jit,0,60000 exit";
+    let mut family = lab.start(&format!("env LISTING=AppendedMap {BOXED} $PWD/app {steps}"));
+    family.send_line();
+    lab.sh(&format!(
+        "perfmap-gen perf record $SAMPLING -o perf.data -p {} -- sleep 0.2",
+        family.innermost()
+    ));
+    lab.names("perf.data")
+        .assert_share("fn_64 [unproven]", 90.0);
 }

@@ -16,7 +16,7 @@ use crate::capture::locate::Surroundings;
 use crate::proc::gvisor::Sandbox;
 use crate::proc::{Process, container};
 use crate::resolve::snapshot::{Identity, Region};
-use crate::runtimes::runtime::omits_code;
+use crate::runtimes::runtime::{Runtime, omits_code};
 use crate::store::perf_map;
 use crate::symbols::elf::Elf;
 use crate::symbols::mapped_binary::MappedBinary;
@@ -321,5 +321,9 @@ fn describe_jit(scan: &mut ProcessScan) {
         let settings = scan.process.settings();
         scan.identity.lists_code |= runtime.is_asked(&settings);
         scan.identity.omits_code = omits_code(&settings);
+    }
+    // Listing the children costs a read for each thread, and a known runtime's forks change nothing.
+    if !scan.runtime().is_some_and(Runtime::lists_promptly) {
+        scan.identity.has_forks = scan.process.has_forks();
     }
 }

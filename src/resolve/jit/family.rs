@@ -3,14 +3,22 @@
 //! A worker is a forked child with no log of its own. It may list its code in its parent's, through a descriptor that
 //! it has inherited, and that code is then not in the parent's memory unless the memory is shared too.
 
-use crate::base::mapping::is_shared_memory;
-use crate::perfdata::record::FileId;
-use crate::perfdata::recording::timeline::AddressSpaceId;
+use crate::perfdata::record::{FileId, Mmap};
+use crate::perfdata::recording::timeline::{AddressSpaceId, MapId};
 use crate::resolve::Resolver;
 use crate::resolve::indexed::IndexedSnapshot;
-use crate::runtimes::JitCode;
+use crate::runtimes::{Delivery, JitCode};
 use std::ops::Range;
 use std::rc::Rc;
+
+/// The processes that have a piece of shared memory.
+#[derive(Clone)]
+pub(super) struct Sharers {
+    /// The code of each one that has logs.
+    pub code: Rc<[Rc<JitCode>]>,
+    /// Whether one that perf did not record may have listed code in a log that we have not read.
+    pub may_be_more: bool,
+}
 
 /// The shortest time that holds both.
 fn hull(one: Option<Range<u64>>, other: Range<u64>) -> Range<u64> {
@@ -33,7 +41,7 @@ impl Resolver<'_> {
         let mut children = timeline.space(parent).children.clone();
         children.extend(self.descendants_from_before(snapshots));
         while let Some(child) = children.pop() {
-            if !self.is_worker(child) {
+            if !self.is_worker(child, parent) {
                 continue;
             }
             let life = timeline.space(child).since..timeline.end_of(child);
@@ -70,32 +78,56 @@ impl Resolver<'_> {
         descendants
     }
 
-    /// A child that is forked only to run another program is none.
-    fn is_worker(&self, child: AddressSpaceId) -> bool {
+    fn is_worker(&self, child: AddressSpaceId, parent: AddressSpaceId) -> bool {
         let timeline = self.timeline();
-        let has_run_another_program =
-            timeline.space(child).exited.is_none() && timeline.end_of(child) != u64::MAX;
-        if !timeline.has_space(child)
-            || (has_run_another_program && self.first_runs(child).is_empty())
-        {
+        if !timeline.has_space(child) {
             return false;
+        }
+        // The runtimes that we know compile nothing in a child that is forked to run another program.
+        if timeline.space(child).exited.is_none() && timeline.end_of(child) != u64::MAX {
+            return !self.is_known_jit(parent);
         }
         let logs = self.own_logs(child, &self.jit_snapshots(child));
         logs.iter().all(|log| log.bytes.len() == 0)
     }
 
-    /// The code of each process that has logs, and has mapped the shared memory `file`.
-    pub(super) fn code_of_sharers(&self, file: FileId) -> Rc<[Rc<JitCode>]> {
-        let file = file.without_generation();
+    fn is_known_jit(&self, space: AddressSpaceId) -> bool {
+        self.expected_delivery(space) == Delivery::Prompt
+    }
+
+    /// Who else has the memory of a mapping in `space`. `None` if it is private.
+    pub(super) fn sharers(&self, space: AddressSpaceId, mapping: MapId) -> Option<Sharers> {
+        if !self.timeline().map(mapping).record.is_shared() {
+            return None;
+        }
+        if let Some(known) = self.jits.sharers.borrow().get(&(space, mapping)) {
+            return known.clone();
+        }
+        // gVisor shares every page with its stubs, whatever the guest has asked for.
+        let sharers = (!self.is_stub(space)).then(|| Sharers {
+            code: self.code_of_sharers(mapping),
+            may_be_more: self.may_have_unrecorded_relatives(space),
+        });
+        let mut known = self.jits.sharers.borrow_mut();
+        known.insert((space, mapping), sharers.clone());
+        sharers
+    }
+
+    fn code_of_sharers(&self, mapping: MapId) -> Rc<[Rc<JitCode>]> {
+        let file = self
+            .timeline()
+            .map(mapping)
+            .record
+            .file
+            .without_generation();
         if let Some(known) = self.jits.in_shared_memory.borrow().get(&file) {
             return known.clone();
         }
+        let is_same =
+            |record: &Mmap| record.is_shared() && record.file.without_generation() == file;
         let mut sharers = Vec::new();
         for id in self.timeline().space_ids() {
-            let has_it = self.records(id).any(|record| {
-                record.file.without_generation() == file && is_shared_memory(&record.name)
-            });
-            if has_it && file != FileId::Unknown {
+            if file != FileId::Unknown && self.records(id).any(is_same) {
                 sharers.extend(self.jit_code(id).filter(|code| code.has_own_logs()));
             }
         }
@@ -103,5 +135,17 @@ impl Resolver<'_> {
         let mut known = self.jits.in_shared_memory.borrow_mut();
         known.insert(file, sharers.clone());
         sharers
+    }
+
+    /// That takes a fork from before the recording. The runtimes that we know have one log for all that share memory,
+    /// so their relatives do not count.
+    fn may_have_unrecorded_relatives(&self, space: AddressSpaceId) -> bool {
+        let eldest = self.timeline().lineage(space).last().unwrap_or(space);
+        let has_relatives = |snapshot: &Rc<IndexedSnapshot>| {
+            snapshot.process.has_forks || !snapshot.process.ancestors.is_empty()
+        };
+        self.timeline().space(eldest).since == 0
+            && self.jit_snapshots(eldest).iter().any(has_relatives)
+            && !self.is_known_jit(space)
     }
 }

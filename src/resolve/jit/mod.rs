@@ -17,7 +17,7 @@ use super::indexed::{IndexedSnapshot, is_random};
 use super::{Resolutions, Resolver};
 use crate::base::addr::{FileOffset, ProcessAddr, Span};
 use crate::base::id::ProcessId;
-use crate::base::mapping::{Backing, JIT, is_shared_memory};
+use crate::base::mapping::{Backing, JIT};
 use crate::base::proof::{Proof, is_marked, without_mark};
 use crate::base::reason::Reason;
 use crate::base::text::Name;
@@ -72,6 +72,7 @@ pub(super) struct Jits {
     brought_listed_code: RefCell<FxHashMap<(AddressSpaceId, MapId), bool>>,
     advice: RefCell<FxHashMap<AddressSpaceId, advice::Advice>>,
     perf_may_misread_map: RefCell<FxHashMap<AddressSpaceId, bool>>,
+    sharers: RefCell<FxHashMap<(AddressSpaceId, MapId), Option<family::Sharers>>>,
     /// For each piece of shared memory, the code of the processes that have it and that have logs.
     in_shared_memory: RefCell<FxHashMap<FileId, Rc<[Rc<JitCode>]>>>,
     /// From the first fork to the last exit of each process's workers that have ended. A stream forgets those workers.
@@ -147,11 +148,9 @@ impl JitIndex for Resolver<'_> {
         }
         let mut function = None;
         if let Some(code) = self.jit_code(space) {
-            let record = &self.timeline().map(mapping).record;
-            let logged = if is_shared_memory(&record.name) {
-                code.in_shared_memory(&self.code_of_sharers(record.file), addr, time)
-            } else {
-                code.at(addr, time)
+            let logged = match self.sharers(space, mapping) {
+                Some(sharers) => code.in_shared_memory(&sharers.code, addr, time),
+                None => code.at(addr, time),
             };
             hit.narrow(&logged);
             function = logged
@@ -213,8 +212,10 @@ impl Resolver<'_> {
         let Owner::Function(mut function, _) = owner else {
             return CONTESTED;
         };
+        let sharers = self.sharers(space, mapping);
         if self.may_be_mapped_over(&function, code, space, mapping)
             || self.may_be_another_guest_s(&function, space)
+            || sharers.is_some_and(|sharers| sharers.may_be_more)
         {
             function.is_proven = false;
         }

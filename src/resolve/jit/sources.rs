@@ -289,7 +289,7 @@ impl Resolver<'_> {
     }
 
     /// When the lines of an address space's map are written, as far as its runtime tells.
-    fn expected_delivery(&self, space: AddressSpaceId) -> Delivery {
+    pub(super) fn expected_delivery(&self, space: AddressSpaceId) -> Delivery {
         if self.runtime(space).is_some_and(Runtime::lists_promptly) {
             Delivery::Prompt
         } else {

@@ -32,14 +32,14 @@ fn a_line_that_a_worker_may_have_written_replaces_nothing_in_its_parent() {
 }
 
 #[test]
-fn a_child_s_record_in_its_parent_s_jitdump_ends_only_what_the_child_inherited() {
+fn a_child_s_record_in_its_parent_s_jitdump_changes_nothing_in_the_parent_s_own_memory() {
     let mut of_child = load(30, 0x10, "b", 2);
     // The pid follows the record's header.
     of_child[16] = 2;
     let records = [load(10, 0x10, "a", 1), of_child];
     let parent = code(&[dump_of_our_clock("jit-1.dump", &records)]);
     assert_eq!(names(&parent, 0x10, &[25, 35]), "aa");
-    assert_eq!(in_shared_memory(&parent, &[], &[25, 35]), "a?");
+    assert_eq!(in_shared_memory(&parent, &[], &[25, 35]), "ab");
     for (fork, expected) in [(20, "a?"), (32, "aa")] {
         let child = JitCode::new(Vec::new(), &SCOPE, forked_at(fork, parent.clone())).unwrap();
         assert_eq!(names(&child, 0x10, &[25, 35]), expected);
