@@ -36,7 +36,7 @@ pub(crate) struct Identity {
     /// The processes whose JIT code it may have inherited: the one that forked it, then that one's, and so on.
     #[serde(rename = "forebears", default, skip_serializing_if = "Vec::is_empty")]
     pub ancestors: Vec<ProcessId>,
-    /// Whether it has JIT code, and has been seen with a child that runs the same program.
+    /// Whether it is a JIT that we do not know, and has been seen with a child that runs the same program.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub has_forks: bool,
     /// Whether its runtime was asked to list its JIT code.

@@ -78,6 +78,24 @@ fn a_parent_has_the_function_that_its_child_has_put_in_their_shared_memory() {
 }
 
 #[test]
+fn a_line_of_a_worker_that_is_outside_the_recording_does_not_name_its_parent_s_code() {
+    let lab = lab!("root" "perf");
+    // The parent goes on to its next step while the child sleeps.
+    build(
+        &lab,
+        &format!("{KEEPS_THE_LOG}; s/waitpid(child, &status, 0) == child/!(status = 0)/"),
+    );
+    let steps = "compile,0,64 fork sleep,100 compile,0,65 ask,ready exit run,jit,0,60000";
+    let family = lab.start(&format!("env LISTING=AppendedMap {BOXED} $PWD/app {steps}"));
+    lab.sh(&format!(
+        "perfmap-gen perf record $SAMPLING -o perf.data -p $(ps -o ppid= -p {} | xargs) -- sleep 0.2",
+        family.innermost()
+    ));
+    lab.names("perf.data")
+        .assert_share("[contested JIT code]", 90.0);
+}
+
+#[test]
 fn shared_code_is_unproven_if_a_relative_is_outside_the_recording() {
     let lab = lab!("root" "perf");
     build(&lab, SHARES_MEMORY);

@@ -322,7 +322,7 @@ fn describe_jit(scan: &mut ProcessScan) {
         scan.identity.lists_code |= runtime.is_asked(&settings);
         scan.identity.omits_code = omits_code(&settings);
     }
-    // Listing the children costs a read for each thread, and a known runtime's forks change nothing.
+    // Listing the children costs a read for each thread, and only an unknown runtime's names depend on it.
     if !scan.runtime().is_some_and(Runtime::lists_promptly) {
         scan.identity.has_forks = scan.process.has_forks();
     }

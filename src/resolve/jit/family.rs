@@ -40,6 +40,11 @@ impl Resolver<'_> {
         let mut running = None;
         let mut children = timeline.space(parent).children.clone();
         children.extend(self.descendants_from_before(snapshots));
+        // Scans may have seen children that perf did not record.
+        let has_forks = snapshots.iter().any(|own| own.process.has_forks);
+        if has_forks && children.is_empty() && timeline.space(parent).since == 0 {
+            running = Some(0..u64::MAX);
+        }
         while let Some(child) = children.pop() {
             if !self.is_worker(child, parent) {
                 continue;
@@ -114,12 +119,8 @@ impl Resolver<'_> {
     }
 
     fn code_of_sharers(&self, mapping: MapId) -> Rc<[Rc<JitCode>]> {
-        let file = self
-            .timeline()
-            .map(mapping)
-            .record
-            .file
-            .without_generation();
+        let mapped = self.timeline().map(mapping);
+        let file = mapped.record.file.without_generation();
         if let Some(known) = self.jits.in_shared_memory.borrow().get(&file) {
             return known.clone();
         }
@@ -137,8 +138,8 @@ impl Resolver<'_> {
         sharers
     }
 
-    /// That takes a fork from before the recording. The runtimes that we know have one log for all that share memory,
-    /// so their relatives do not count.
+    /// Whether it may have relatives from a fork before the recording. The runtimes that we know have one log for all
+    /// that share memory, so their relatives do not count.
     fn may_have_unrecorded_relatives(&self, space: AddressSpaceId) -> bool {
         let eldest = self.timeline().lineage(space).last().unwrap_or(space);
         let has_relatives = |snapshot: &Rc<IndexedSnapshot>| {
