@@ -1,17 +1,16 @@
 //! All the JIT code of one address space: its own sources, over what it inherited from its parent.
 
 use super::growing::GrowingMaps;
-use super::layer::{FunctionRef, Layer, LoadPhase, Owner};
+use super::inherited::{Inherited, own_or_inherited};
+use super::layer::{FunctionRef, Layer, LoadPhase, Owner, differ};
 use super::log::{self, Log, LogFormat};
 use super::scope::{Completeness, Delivery, LogScope};
 use super::sources;
 use crate::base::addr::{ElfAddr, ProcessAddr, Span};
-use crate::base::id::ProcessId;
 use crate::base::lifetime::Lifetime;
 use crate::base::limits;
 use crate::symbols::{NameSource, SymbolTable};
 use std::iter;
-use std::ops::Range;
 use std::rc::Rc;
 
 /// This is deeper than any real family of workers, and keeps a forged one cheap.
@@ -32,36 +31,6 @@ pub(crate) struct JitCode {
 enum Memory {
     Private,
     Shared,
-}
-
-/// A parent's code, which a child has as it was at the fork.
-#[derive(Clone)]
-pub(crate) struct Inherited {
-    pub code: Rc<JitCode>,
-    /// The earliest and the latest that the fork can have been.
-    pub fork: Range<u64>,
-}
-
-impl Inherited {
-    /// What a process has from its `ancestors`, which are its parent, that one's parent, and so on.
-    ///
-    /// `code_of` gives an ancestor's code, over what it has inherited itself. `fork_of` says when a process was forked.
-    pub fn from_ancestors(
-        process: ProcessId,
-        ancestors: &[ProcessId],
-        mut code_of: impl FnMut(ProcessId, Option<Self>) -> Option<Rc<JitCode>>,
-        fork_of: impl Fn(ProcessId) -> Range<u64>,
-    ) -> Option<Self> {
-        let mut inherited = None;
-        for (index, &parent) in ancestors.iter().enumerate().rev() {
-            let child = ancestors[..index].last().copied().unwrap_or(process);
-            inherited = code_of(parent, inherited).map(|code| Self {
-                code,
-                fork: fork_of(child),
-            });
-        }
-        inherited
-    }
 }
 
 impl JitCode {
@@ -117,6 +86,12 @@ impl JitCode {
         !self.layers.is_empty()
     }
 
+    /// The latest that the process can have begun to list code in a log of its own.
+    pub fn first_listed_by(&self) -> Option<u64> {
+        let layers = self.layers.iter();
+        layers.filter_map(|layer| layer.first_listed_by()).min()
+    }
+
     /// What was at `addr` at `time`, in memory that the process has in common with its `relatives`. Each function is
     /// then in the memory of all, whichever of them made it.
     pub fn in_shared_memory(
@@ -155,7 +130,7 @@ impl JitCode {
         }
     }
 
-    fn layers_of_children(&self) -> impl Iterator<Item = &Rc<Layer>> {
+    pub(super) fn layers_of_children(&self) -> impl Iterator<Item = &Rc<Layer>> {
         self.layers.iter().flat_map(|layer| &layer.of_children)
     }
 
@@ -254,25 +229,17 @@ impl JitCode {
     ) -> Option<Owner> {
         let mut inherited = parent.at_fork(addr, &mut found.span)?;
 
-        // A worker with no log of its own may list its code in its parent's, through a descriptor that it inherited.
-        // A function that comes there after the fork may then be this worker's, a sibling's or the parent's.
-        if self.layers.is_empty() {
-            let later = parent.code.at(addr, time.max(parent.fork.end));
-            found.narrow(&later);
-            let mut is_replaced = later.owner.is_some_and(|later| differ(&later, &inherited));
-            for layer in parent.code.layers_of_children() {
-                let listed = layer.at(addr, time);
-                found.narrow(&listed);
-                is_replaced |= listed.owner.is_some_and(|listed| match &listed {
-                    Owner::Function(function, _) => {
-                        listed.is_listed() && function.listed_by() >= parent.fork.start
-                    }
-                    Owner::Contested => true,
-                });
+        // Until it has a log of its own, a child may list its code in its parent's, through a descriptor that it
+        // inherited. A function that comes there in that time may be this child's, a sibling's or the parent's.
+        if self.layers.is_empty() || parent.may_switch_logs {
+            let shared_until = self.first_listed_by().unwrap_or(u64::MAX);
+            found.split_at(shared_until, time);
+            let mut since_fork = parent.since_fork(inherited, addr, time.min(shared_until));
+            if time >= shared_until {
+                since_fork.during = 0..u64::MAX;
             }
-            if is_replaced {
-                inherited = Owner::Contested;
-            }
+            found.narrow(&since_fork);
+            inherited = since_fork.owner?;
         }
 
         found.split_at(self.known_until, time);
@@ -332,41 +299,6 @@ impl JitCode {
             let span = Span::sized(ElfAddr(span.start.0), span.len());
             (span, name, NameSource::JitMap)
         }))
-    }
-}
-
-impl Inherited {
-    /// What the parent had at `addr` when it forked. It narrows `span` to the addresses that have the same answer.
-    ///
-    /// The time of the fork is not exact, so the parent must have had the same function at both of its bounds.
-    fn at_fork(&self, addr: ProcessAddr, span: &mut Span<ProcessAddr>) -> Option<Owner> {
-        let latest = self.code.at(addr, self.fork.end);
-        let earliest = if latest.during.contains(&self.fork.start) {
-            latest.clone()
-        } else {
-            self.code.at(addr, self.fork.start)
-        };
-        *span = span.intersect(latest.span).unwrap_or_default();
-        *span = span.intersect(earliest.span).unwrap_or_default();
-
-        let latest = latest.owner?;
-        let earliest = earliest.owner?;
-        if differ(&latest, &earliest) {
-            Some(Owner::Contested)
-        } else if earliest.phase() > latest.phase() {
-            // The less certain of the two answers counts.
-            Some(earliest)
-        } else {
-            Some(latest)
-        }
-    }
-}
-
-/// Whether two answers are anything but functions of one name.
-fn differ(one: &Owner, other: &Owner) -> bool {
-    match (one, other) {
-        (Owner::Function(one, _), Owner::Function(other, _)) => one.name() != other.name(),
-        _ => true,
     }
 }
 
@@ -430,32 +362,4 @@ fn dump_has_stopped(in_dump: &Owner, in_map: &Owner) -> bool {
         && new.kind() == LogFormat::Map
         && new.is_newer_than(old)
         && old.name() != new.name()
-}
-
-/// Decides between a process's own function and the one that it inherited at the same address.
-fn own_or_inherited(own: Owner, mut inherited: Owner, delivery: Delivery) -> Owner {
-    // A function that the parent listed only after the fork was never the child's.
-    if inherited.is_backdated() {
-        return own;
-    }
-    let is_other = differ(&own, &inherited);
-    match own {
-        // Its own function comes only later, unless that one's line was held back.
-        Owner::Function(_, LoadPhase::Backdated) => {
-            if let Owner::Function(function, _) = &mut inherited {
-                function.is_proven &= delivery == Delivery::Prompt || !is_other;
-            }
-            inherited
-        }
-        // Its own function is taking the place of the inherited one at about this time.
-        Owner::Function(mut function, LoadPhase::Arriving) if is_other => {
-            if matches!(inherited, Owner::Function(_, LoadPhase::Settled)) {
-                return Owner::Contested;
-            }
-            // The parent's may have come only after the fork.
-            function.is_proven = false;
-            Owner::Function(function, LoadPhase::Arriving)
-        }
-        _ => own,
-    }
 }

@@ -105,6 +105,14 @@ impl Owner {
     }
 }
 
+/// Whether two answers are anything but functions of one name.
+pub(super) fn differ(one: &Owner, other: &Owner) -> bool {
+    match (one, other) {
+        (Owner::Function(one, _), Owner::Function(other, _)) => one.name() != other.name(),
+        _ => true,
+    }
+}
+
 fn is_plausible(function: &ListedFunction) -> bool {
     (1..=limits::JIT_FUNCTION).contains(&function.span.len()) && !function.name.is_empty()
 }
@@ -247,6 +255,11 @@ impl Layer {
             }
         }
         rivals?.intersect(load.function.span)
+    }
+
+    /// The latest that its first function can have been listed.
+    pub fn first_listed_by(&self) -> Option<u64> {
+        Some(self.loads.first()?.by)
     }
 
     /// Whether any function in `span` may have been listed at the time `since` or later.

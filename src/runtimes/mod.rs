@@ -20,6 +20,7 @@ mod code;
 pub(crate) mod dump;
 mod growing;
 pub(crate) mod hotspot;
+mod inherited;
 mod layer;
 mod load;
 pub(crate) mod log;
@@ -32,8 +33,9 @@ mod sources;
 pub(crate) mod tests;
 pub(crate) mod v8;
 
-pub(crate) use code::{Inherited, JitCode};
+pub(crate) use code::JitCode;
 pub(crate) use growing::GrowingMaps;
+pub(crate) use inherited::Inherited;
 pub(crate) use layer::{FunctionRef, Owner};
 pub(crate) use log::{Arrival, Growing, Log, LogFacts, LogFormat};
 pub(crate) use scope::{Completeness, Delivery, LogScope};

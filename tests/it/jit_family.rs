@@ -62,6 +62,18 @@ fn a_child_that_lists_in_its_parent_s_log_does_not_swap_names_with_it() {
 }
 
 #[test]
+fn a_child_may_have_listed_in_its_parent_s_log_before_it_opened_its_own() {
+    let lab = lab!("root" "perf");
+    let changes =
+        format!("{KEEPS_THE_LOG}; s/if (!list) open_list/if (!list || number == 66) open_list/");
+    let steps = STEPS.replace("compile,0,65 ", "compile,0,65 sleep,20 compile,1,66 ");
+    for listing in ["AppendedMap", "Jitdump"] {
+        let [before_the_fork, _] = record_and_check(&lab, &changes, listing, &steps);
+        assert!(before_the_fork > 0, "{listing}");
+    }
+}
+
+#[test]
 fn a_parent_has_the_function_that_its_child_has_put_in_their_shared_memory() {
     let lab = lab!("root" "perf");
     let in_memfd = r#"s/MAP_PRIVATE | MAP_ANONYMOUS, -1/MAP_SHARED, ({ int fd = memfd_create("code", 0); !ftruncate(fd, 1 << 16) * fd; })/"#;

@@ -1,6 +1,6 @@
 //! The relatives with which a JIT shares its log or its memory.
 //!
-//! A worker is a forked child with no log of its own. It may list its code in its parent's, through a descriptor that
+//! A forked child is a worker until it has a log of its own. It may list its code in its parent's, through a descriptor that
 //! it has inherited, and that code is then not in the parent's memory unless the memory is shared too.
 
 use crate::perfdata::record::{FileId, Mmap};
@@ -20,12 +20,25 @@ pub(super) struct Sharers {
     pub may_be_more: bool,
 }
 
-/// The shortest time that holds both.
-fn hull(one: Option<Range<u64>>, other: Range<u64>) -> Range<u64> {
-    match one {
-        Some(one) => one.start.min(other.start)..one.end.max(other.end),
-        None => other,
+/// A parent may fork any number of workers, and each sample is checked against all their times.
+const MOST_LIVES: usize = 32;
+
+/// Joins the times that overlap. If too many are left, it joins the earliest too.
+fn joined(mut lives: Vec<Range<u64>>) -> Vec<Range<u64>> {
+    lives.sort_by_key(|life| life.start);
+    let mut apart: Vec<Range<u64>> = Vec::new();
+    for life in lives {
+        match apart.last_mut() {
+            Some(last) if life.start <= last.end => last.end = last.end.max(life.end),
+            _ => apart.push(life),
+        }
     }
+    if apart.len() > MOST_LIVES {
+        let start = apart[0].start;
+        apart.drain(..apart.len() - MOST_LIVES);
+        apart[0].start = start;
+    }
+    apart
 }
 
 impl Resolver<'_> {
@@ -36,32 +49,32 @@ impl Resolver<'_> {
         snapshots: &[Rc<IndexedSnapshot>],
     ) -> Vec<Range<u64>> {
         let timeline = self.timeline();
-        let mut ended = self.jits.ended_workers.borrow().get(&parent).cloned();
-        let mut running = None;
+        let mut lives = Vec::new();
         let mut children = timeline.space(parent).children.clone();
         children.extend(self.descendants_from_before(snapshots));
         // Scans may have seen children that perf did not record.
         let has_forks = snapshots.iter().any(|own| own.process.has_forks);
         if has_forks && children.is_empty() && timeline.space(parent).since == 0 {
-            running = Some(0..u64::MAX);
+            lives.push(0..u64::MAX);
         }
         while let Some(child) = children.pop() {
-            if !self.is_worker(child, parent) {
+            let Some(life) = self.life_as_worker(child, parent) else {
                 continue;
-            }
-            let life = timeline.space(child).since..timeline.end_of(child);
-            if life.end == u64::MAX {
-                running = Some(hull(running, life));
-            } else {
-                ended = Some(hull(ended, life));
-            }
-            children.extend(&timeline.space(child).children);
+            };
+            let is_forked_by_worker = |&id: &AddressSpaceId| {
+                timeline.has_space(id) && timeline.space(id).since < life.end
+            };
+            let grandchildren = timeline.space(child).children.iter().copied();
+            children.extend(grandchildren.filter(is_forked_by_worker));
+            lives.push(life);
         }
-        if let Some(ended) = &ended {
-            let mut known = self.jits.ended_workers.borrow_mut();
-            known.insert(parent, ended.clone());
-        }
-        ended.into_iter().chain(running).collect()
+
+        let (running, newly_ended): (Vec<_>, Vec<_>) =
+            lives.into_iter().partition(|life| life.end == u64::MAX);
+        let mut known = self.jits.ended_workers.borrow_mut();
+        let ended = known.entry(parent).or_default();
+        *ended = joined([std::mem::take(ended), newly_ended].concat());
+        joined([ended.clone(), running].concat())
     }
 
     /// The processes with samples in JIT code that one with these `snapshots` had forked before the recording.
@@ -83,20 +96,24 @@ impl Resolver<'_> {
         descendants
     }
 
-    fn is_worker(&self, child: AddressSpaceId, parent: AddressSpaceId) -> bool {
+    fn life_as_worker(&self, child: AddressSpaceId, parent: AddressSpaceId) -> Option<Range<u64>> {
         let timeline = self.timeline();
         if !timeline.has_space(child) {
-            return false;
+            return None;
         }
-        // The runtimes that we know compile nothing in a child that is forked to run another program.
-        if timeline.space(child).exited.is_none() && timeline.end_of(child) != u64::MAX {
-            return !self.is_known_jit(parent);
+        let space = timeline.space(child);
+        let end = timeline.end_of(child);
+        let first_listed = self.first_listed_by(child);
+        // The runtimes that we know compile nothing in a child that is forked to run another program, and a child of
+        // theirs that has a log lists everything there.
+        let runs_another_program = space.exited.is_none() && end != u64::MAX;
+        if self.is_known_jit(parent) && (runs_another_program || first_listed.is_some()) {
+            return None;
         }
-        let logs = self.own_logs(child, &self.jit_snapshots(child));
-        logs.iter().all(|log| log.bytes.len() == 0)
+        Some(space.since..first_listed.map_or(end, |time| time.min(end)))
     }
 
-    fn is_known_jit(&self, space: AddressSpaceId) -> bool {
+    pub(super) fn is_known_jit(&self, space: AddressSpaceId) -> bool {
         self.expected_delivery(space) == Delivery::Prompt
     }
 
@@ -148,5 +165,19 @@ impl Resolver<'_> {
         self.timeline().space(eldest).since == 0
             && self.jit_snapshots(eldest).iter().any(has_relatives)
             && !self.is_known_jit(space)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn joined_lives_are_few_and_cover_all_the_workers() {
+        assert_eq!(joined(vec![7..9, 1..5, 2..3, 5..6]), [1..6, 7..9]);
+        let few = joined((0..100).map(|n| 10 * n..10 * n + 1).collect());
+        assert_eq!(few.len(), MOST_LIVES);
+        assert_eq!(few[..2], [0..681, 690..691]);
+        assert_eq!(few.last(), Some(&(990..991)));
     }
 }

@@ -75,8 +75,10 @@ pub(super) struct Jits {
     sharers: RefCell<FxHashMap<(AddressSpaceId, MapId), Option<family::Sharers>>>,
     /// For each piece of shared memory, the code of the processes that have it and that have logs.
     in_shared_memory: RefCell<FxHashMap<FileId, Rc<[Rc<JitCode>]>>>,
-    /// From the first fork to the last exit of each process's workers that have ended. A stream forgets those workers.
-    ended_workers: RefCell<FxHashMap<AddressSpaceId, Range<u64>>>,
+    /// The lives of each process's workers that have ended. A stream forgets those workers.
+    ended_workers: RefCell<FxHashMap<AddressSpaceId, Vec<Range<u64>>>>,
+    /// When each child began to list its code in a log of its own. Later lines do not change that.
+    first_listings: RefCell<FxHashMap<AddressSpaceId, u64>>,
     first_runs: OnceCell<late::FirstRuns>,
     lateness: RefCell<FxHashMap<AddressSpaceId, late::Lateness>>,
     /// A stream's last samples come after their process has gone, so these stay until it is released.
@@ -105,6 +107,7 @@ impl Jits {
             maps: std::mem::take(&mut self.maps),
             lateness: std::mem::take(&mut self.lateness),
             ended_workers: std::mem::take(&mut self.ended_workers),
+            first_listings: std::mem::take(&mut self.first_listings),
             ..Self::default()
         };
     }
@@ -113,6 +116,7 @@ impl Jits {
     pub fn release(&mut self, space: AddressSpaceId, since: u64) {
         self.lateness.get_mut().remove(&space);
         self.ended_workers.get_mut().remove(&space);
+        self.first_listings.get_mut().remove(&space);
         for snapshot in self.snapshots.get_mut().remove(&space).unwrap_or_default() {
             let maps = &mut self.maps.get_mut().0;
             maps.retain(|writer, _| writer.process != snapshot.process.id || writer.since != since);
@@ -123,6 +127,7 @@ impl Jits {
     pub fn retain(&mut self, keep: impl Fn(AddressSpaceId) -> bool) {
         self.lateness.get_mut().retain(|&id, _| keep(id));
         self.ended_workers.get_mut().retain(|&id, _| keep(id));
+        self.first_listings.get_mut().retain(|&id, _| keep(id));
         self.snapshots.get_mut().retain(|&id, _| keep(id));
     }
 }

@@ -81,15 +81,19 @@ impl Resolver<'_> {
                 log.facts.shared.clone_from(&shared);
             }
         }
-        let inherited = match space.parent {
+        let mut inherited = match space.parent {
             Some(_) => parent.map(|code| Inherited {
                 code,
                 fork: space.since..space.since,
+                may_switch_logs: false,
             }),
             None => snapshots
                 .iter()
                 .find_map(|own| self.inherited_before(own, self.expected_delivery(id))),
         };
+        if let Some(inherited) = &mut inherited {
+            inherited.may_switch_logs = !self.is_known_jit(id);
+        }
         if logs.is_empty() && inherited.is_none() {
             self.note_unlisted(id);
             return None;
@@ -104,12 +108,28 @@ impl Resolver<'_> {
         self.read_with_samples(id, logs, writer)
     }
 
+    /// The latest that a child can have begun to list code in a log of its own. Its parent's names depend on this, so
+    /// the logs are read without what it has inherited.
+    pub(super) fn first_listed_by(&self, child: AddressSpaceId) -> Option<u64> {
+        if let Some(&known) = self.jits.first_listings.borrow().get(&child) {
+            return Some(known);
+        }
+        let logs = self.own_logs(child, &self.jit_snapshots(child));
+        let writer = LogWriter {
+            life: self.timeline().space(child).since..self.end_of_listing(child),
+            has_our_clock: true,
+            listing: Completeness::Complete,
+            inherited: None,
+            identity: None,
+        };
+        let code = self.read(logs, writer, Delivery::Prompt, &[])?;
+        let time = code.first_listed_by()?;
+        self.jits.first_listings.borrow_mut().insert(child, time);
+        Some(time)
+    }
+
     /// The logs that go by the pid of an address space, which has these `snapshots`.
-    pub(super) fn own_logs(
-        &self,
-        id: AddressSpaceId,
-        snapshots: &[Rc<IndexedSnapshot>],
-    ) -> Vec<Log> {
+    fn own_logs(&self, id: AddressSpaceId, snapshots: &[Rc<IndexedSnapshot>]) -> Vec<Log> {
         let mut logs = self.logs_of(snapshots, |snapshot| Some(snapshot.process.id));
         self.forget_times_of_shared_logs(id, &mut logs);
         logs.extend(snapshots.iter().filter_map(|own| own.jit_map.clone()));

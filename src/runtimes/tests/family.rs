@@ -32,6 +32,19 @@ fn a_line_that_a_worker_may_have_written_replaces_nothing_in_its_parent() {
 }
 
 #[test]
+fn a_child_may_have_written_the_lines_in_its_parent_s_log_until_it_has_its_own() {
+    let parts: [(&[u8], _, _); 2] = [(b"10 8 a\n", 1, 2), (b"10 8 b\n", 30, 31)];
+    let parent = code(&[watched("perf-1.map", &parts)]);
+    for (first_own_line, expected) in [(20, "aaa"), (40, "a??")] {
+        let own = watched("perf-2.map", &[(b"20 8 c\n", 19, first_own_line)]);
+        let mut inherited = forked_at(10, parent.clone()).unwrap();
+        inherited.may_switch_logs = true;
+        let child = JitCode::new(vec![own], &SCOPE, Some(inherited)).unwrap();
+        assert_eq!(names(&child, 0x10, &[25, 35, 45]), expected);
+    }
+}
+
+#[test]
 fn a_child_s_record_in_its_parent_s_jitdump_changes_nothing_in_the_parent_s_own_memory() {
     let mut of_child = load(30, 0x10, "b", 2);
     // The pid follows the record's header.

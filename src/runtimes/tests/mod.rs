@@ -82,6 +82,7 @@ fn forked_at(time: u64, parent: Rc<JitCode>) -> Option<Inherited> {
     Some(Inherited {
         code: parent,
         fork: time..time,
+        may_switch_logs: false,
     })
 }
 
