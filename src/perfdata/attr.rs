@@ -106,26 +106,38 @@ pub(crate) const GENERIC: [GenericEvent; 20] = [
     software(abi::PERF_COUNT_SW_DUMMY, &["dummy"]),
 ];
 
-/// The name of an event until the recording gives it another.
-fn default_name(event_type: u32, config: u64, flags: u64) -> String {
-    let modifier = if flags & flag::EXCLUDE_USER != 0 {
+fn privilege_modifier(flags: u64) -> &'static str {
+    if flags & flag::EXCLUDE_USER != 0 {
         ":k"
     } else if flags & flag::EXCLUDE_KERNEL != 0 {
         ":u"
     } else {
         ""
-    };
+    }
+}
+
+fn generic_name(event_type: u32, config: u64, flags: u64) -> Option<String> {
     for (generic_type, generic_config, names) in GENERIC {
         if generic_type == event_type && generic_config == config {
-            return format!("{}{modifier}", names[0]);
+            return Some(format!("{}{}", names[0], privilege_modifier(flags)));
         }
     }
-    format!("event {event_type}:{config:#x}{modifier}")
+    None
+}
+
+/// The name of an event until the recording gives it another.
+fn default_name(event_type: u32, config: u64, flags: u64) -> String {
+    generic_name(event_type, config, flags).unwrap_or_else(|| {
+        let modifier = privilege_modifier(flags);
+        format!("event {event_type}:{config:#x}{modifier}")
+    })
 }
 
 #[derive(Clone, Default)]
 pub(crate) struct Event {
     pub name: String,
+    /// What it counts, if it is a generic event: its usual name, with no modifier but `:u` or `:k`.
+    pub generic_name: Option<String>,
     pub sample_type: u64,
     pub read_format: u64,
     pub branch_type: u64,
@@ -180,6 +192,7 @@ impl Event {
             misses_mappings: flags & flag::MMAP != 0
                 && (is_of_one_thread || flags & flag::WRITE_BACKWARD != 0),
             name: default_name(event_type, config, flags),
+            generic_name: generic_name(event_type, config, flags),
             sample_type,
             read_format: word(offset::READ_FORMAT),
             branch_type: word(offset::BRANCH_SAMPLE_TYPE),

@@ -64,6 +64,8 @@ pub(crate) struct Profile {
 /// An event, such as `cycles`, and how much of it was sampled.
 pub(crate) struct EventTotal {
     pub name: String,
+    /// What it counts, in the same words in every recording, if it is a generic event.
+    pub generic_name: Option<String>,
     /// Whether its period is in nanoseconds.
     pub is_time: bool,
     /// The samples within `--time`, before any other filter.
@@ -261,6 +263,7 @@ impl Profile {
         Self {
             events: vec![EventTotal {
                 name: "cycles".into(),
+                generic_name: None,
                 is_time: false,
                 weight: total,
                 kept: total,

@@ -25,17 +25,50 @@ struct StackTable {
 }
 
 impl StackTable {
-    /// The index of the event of this name, which is added if it is new.
-    fn index_of(&mut self, event: &EventTotal) -> usize {
-        if let Some(index) = self
-            .events
-            .iter()
-            .position(|known| known.name == event.name)
-        {
-            return index;
+    /// The index of each of a recording's events, which is added if it is new.
+    fn indexes_of(&mut self, events: &[EventTotal]) -> Vec<usize> {
+        let mut indexes = Vec::new();
+        for event in events {
+            let known = self.same_event(event, events, &indexes);
+            indexes.push(known.unwrap_or_else(|| self.add_event(event)));
         }
+        indexes
+    }
+
+    /// The event of the same name, or else one that counts the same and that none of `siblings` has a claim to. Each
+    /// version of perf adds other modifiers to a name, and a perf that is killed writes no names.
+    fn same_event(
+        &self,
+        event: &EventTotal,
+        siblings: &[EventTotal],
+        taken: &[usize],
+    ) -> Option<usize> {
+        for (sibling, &index) in siblings.iter().zip(taken) {
+            if sibling.name == event.name {
+                return Some(index);
+            }
+        }
+        let mut counts_the_same = None;
+        for (index, known) in self.events.iter().enumerate() {
+            if known.name == event.name {
+                return Some(index);
+            }
+            let is_claimed =
+                taken.contains(&index) || siblings.iter().any(|other| other.name == known.name);
+            if event.generic_name.is_some()
+                && event.generic_name == known.generic_name
+                && !is_claimed
+            {
+                counts_the_same.get_or_insert(index);
+            }
+        }
+        counts_the_same
+    }
+
+    fn add_event(&mut self, event: &EventTotal) -> usize {
         self.events.push(EventTotal {
             name: event.name.clone(),
+            generic_name: event.generic_name.clone(),
             is_time: event.is_time,
             weight: Weight::default(),
             kept: Weight::default(),
@@ -43,16 +76,13 @@ impl StackTable {
         self.events.len() - 1
     }
 
-    /// Takes the stacks out of a profile.
-    fn add(&mut self, profile: &mut Profile) {
+    /// Takes the stacks out of a profile. `events` has the index in this table of each of its events.
+    fn add(&mut self, profile: &mut Profile, events: &[usize]) {
         self.has_callers |= profile.has_callers;
         self.has_cuts |= profile.has_cuts;
-        let mut events = Vec::new();
-        for event in &profile.events {
-            let index = self.index_of(event);
+        for (event, &index) in profile.events.iter().zip(events) {
             self.events[index].weight += event.weight;
             self.events[index].kept += event.kept;
-            events.push(index);
         }
         let mut contexts = Vec::new();
         for mut context in profile.contexts.drain(..) {
@@ -104,16 +134,17 @@ impl ProfileSum {
     }
 
     fn take_stacks(&mut self, profile: &mut Profile) {
-        self.all.add(profile);
+        let events = self.all.indexes_of(&profile.events);
+        self.all.add(profile, &events);
         if profile.picked.is_some() {
             self.picked.get_or_insert_default();
         }
         if let Some(picked) = &mut self.picked {
             // An event has the same index in both tables.
-            for event in &self.all.events {
-                picked.index_of(event);
+            for event in &self.all.events[picked.events.len()..] {
+                picked.add_event(event);
             }
-            picked.add(&mut profile.picked.take().unwrap_or_default());
+            picked.add(&mut profile.picked.take().unwrap_or_default(), &events);
         }
     }
 
@@ -165,6 +196,39 @@ mod tests {
         profile.duration = span.end - span.start;
         profile.span = Some(span);
         profile
+    }
+
+    /// Each of `names` is an event's name, and then its generic name if it has one.
+    fn events(names: &[&str]) -> Vec<EventTotal> {
+        let mut events = Vec::new();
+        for names in names {
+            let mut words = names.split(' ').map(String::from);
+            events.push(EventTotal {
+                name: words.next().unwrap(),
+                generic_name: words.next(),
+                is_time: false,
+                weight: Weight::default(),
+                kept: Weight::default(),
+            });
+        }
+        events
+    }
+
+    #[test]
+    fn an_event_is_known_by_its_name_or_else_by_what_it_counts() {
+        for (second, indexes) in [
+            (&["cycles:P cycles", "probe:f"][..], &[0, 1][..]),
+            (&["cycles cycles"], &[0]),
+            (&["cycles cycles", "cycles cycles"], &[0, 0]),
+            (&["cycles:u cycles:u"], &[2]),
+            (&["probe:g"], &[2]),
+            (&["cycles cycles", "cycles:P cycles"], &[2, 0]),
+            (&["cycles:p cycles", "cycles:pp cycles"], &[0, 2]),
+        ] {
+            let mut table = StackTable::default();
+            table.indexes_of(&events(&["cycles:P cycles", "probe:f"]));
+            assert_eq!(table.indexes_of(&events(second)), indexes, "{second:?}");
+        }
     }
 
     #[test]

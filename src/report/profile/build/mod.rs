@@ -253,6 +253,7 @@ impl<'a> ProfileBuilder<'a> {
         for (event, weight) in events.list.iter().zip(weights) {
             totals.push(EventTotal {
                 name: event.name.clone(),
+                generic_name: event.generic_name.clone(),
                 is_time: event.is_time,
                 weight,
                 kept: weight,
