@@ -59,6 +59,9 @@ fn timestamp(text: &str, now: &ZonedDateTime) -> Option<Timestamp> {
     }
 
     let mut words: Vec<&str> = text.split_whitespace().collect();
+    if words.iter().any(|word| is_range(word)) {
+        return None;
+    }
     let mut now = now.clone();
     if let [_, .., last] = words[..]
         && let Some(zone) = zone(last, &now)
@@ -74,6 +77,13 @@ fn timestamp(text: &str, now: &ZonedDateTime) -> Option<Timestamp> {
         return Some(time);
     }
     local_time(&words, &now)
+}
+
+/// Whether a word is like `02:00-02:10`, which ISO 8601 would take for a time with an offset from UTC.
+fn is_range(word: &str) -> bool {
+    word.split_once('-').is_some_and(|(from, to)| {
+        from.len() == to.len() && time_of_day(from).is_some() && time_of_day(to).is_some()
+    })
 }
 
 fn is_on(weekday: &str, time: &ZonedDateTime) -> bool {
@@ -144,7 +154,10 @@ fn named_day(word: &str, now: &ZonedDateTime) -> Option<Date> {
         "yesterday" => now.date().yesterday().ok(),
         "today" => Some(now.date()),
         "tomorrow" => now.date().tomorrow().ok(),
-        _ => Date::strptime("%Y-%m-%d", word).ok(),
+        // `%Y` alone would take `27` for a year of the first century.
+        _ => Date::strptime("%y-%m-%d", word)
+            .or_else(|_| Date::strptime("%Y-%m-%d", word))
+            .ok(),
     }
 }
 
@@ -195,9 +208,12 @@ mod tests {
             (" 2:00:30.5 ", "2026-12-29T01:00:30.5Z"),
             ("02:00 UTC", "2026-12-29T02:00:00Z"),
             ("2026-12-28", "2026-12-27T23:00:00Z"),
+            ("26-12-28 02:00", "2026-12-28T01:00:00Z"),
             ("2026-07-01 02:00", "2026-07-01T00:00:00Z"),
             ("2026-12-29T02:00:00", "2026-12-29T01:00:00Z"),
             ("2026-12-29T02:00:00.000+05:30", "2026-12-28T20:30:00Z"),
+            ("2026-12-29T02:00-05:00", "2026-12-29T07:00:00Z"),
+            ("2026-12-29 02:00:00-05:00", "2026-12-29T07:00:00Z"),
             ("2026-12-29 02:00:00 +0200", "2026-12-29T00:00:00Z"),
             ("Tue 2026-12-29 02:00:00 CET", "2026-12-29T01:00:00Z"),
             ("Yesterday 23:30", "2026-12-28T22:30:00Z"),
@@ -224,6 +240,8 @@ mod tests {
             "1200",
             "2026-02-30",
             "02:00 Mars",
+            "02:00-02:10",
+            "2026-12-29 02:00-02:10",
             "Mon 2026-12-29",
             "@nan",
             "-",
