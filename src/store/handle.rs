@@ -15,6 +15,8 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::Mutex;
+use std::sync::atomic::AtomicBool;
+use std::time::Instant;
 
 const VERSION: &str = "1";
 
@@ -25,6 +27,9 @@ pub(crate) struct Store {
     /// The limit on its size that this run was given.
     pub(super) given_max_size: Option<u64>,
     pub(super) exclusions: Mutex<Exclusions>,
+    pub(super) opened: Instant,
+    /// Whether making room has cost a file that was saved since the store was opened.
+    pub(super) has_lost_new_files: AtomicBool,
 }
 
 /// The store, ready to be written to. `gc` waits until it is dropped.
@@ -51,6 +56,8 @@ impl Store {
             boot_id: boot::id(proc),
             given_max_size: max_size,
             exclusions: Mutex::default(),
+            opened: Instant::now(),
+            has_lost_new_files: AtomicBool::new(false),
         };
         store.check()?;
         Ok(store)

@@ -15,6 +15,7 @@ use serde::{Deserialize, Serialize};
 use std::io::{self, Read};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 pub(crate) const DEFAULT_MAX_SIZE: u64 = 10 << 30;
@@ -62,7 +63,14 @@ impl Store {
 
         let account = self.change_account(|account| *account);
         let max_size = self.max_size(account.context(|| self.failure())?);
-        self.exclude(gc::make_room(self, need, max_size)?.crowded_out);
+        let pruned = gc::make_room(self, need, max_size)?;
+        self.exclude(pruned.crowded_out);
+        if pruned
+            .newest_removed
+            .is_some_and(|age| age < self.opened.elapsed())
+        {
+            self.has_lost_new_files.store(true, Ordering::Relaxed);
+        }
         let writer = self.reserve(need.new_bytes, |max_size| max_size)?;
         if writer.is_none() {
             self.exclude([CrowdedOut {
@@ -116,6 +124,15 @@ impl Store {
                 "the store has no room for {what}; raise --max-size"
             ));
             lock(&self.exclusions).add(path, Instant::now());
+        }
+    }
+
+    /// For a command that reads back what it has saved: warns if some of that has had to make room for the rest.
+    pub fn warn_of_lost_files(&self) {
+        if self.has_lost_new_files.load(Ordering::Relaxed) {
+            log::warn(
+                "the store had no room to keep every process that ended during the recording; raise --max-size",
+            );
         }
     }
 

@@ -108,6 +108,23 @@ fn the_store_stays_within_its_limit_at_every_moment() {
 }
 
 #[test]
+fn a_recording_command_says_so_if_its_own_jobs_had_to_make_room() {
+    let lab = lab!("root" "perf");
+    lab.sh("cc -O1 $F/split.c -o app
+        for job in $(seq 8); do head -c 4M /dev/urandom > pad; objcopy --add-section .pad=pad app job$job; done");
+    for (index, command) in ["perf record $SAMPLING", "record"].iter().enumerate() {
+        let record = |max_size: &str| {
+            lab.sh(&format!(
+                "perfmap-gen --store store{index}-{max_size} --max-size {max_size} {command} -o perf.data -- \
+                    bash -c 'for job in $(seq 8); do cp job$job now; (./now 200 & sleep 0.1; rm now; wait); done' > out"
+            ))
+        };
+        record("24M").says("every process that ended during the recording; raise --max-size");
+        assert!(!record("1G").stderr.contains("--max-size"));
+    }
+}
+
+#[test]
 fn a_stream_reads_a_long_map_once_and_adds_few_cache_entries() {
     let Some(lab) = grower_lab() else { return };
     let jit = lab.start("./grower map 100000");

@@ -90,6 +90,9 @@ pub(super) fn run(env: &Env, options: &RecordOptions) -> Result<Outcome> {
             count(finished.counts.lost, "record")
         ));
     }
+    if let Ok(store) = env.store() {
+        store.warn_of_lost_files();
+    }
     let mut resolvers = Resolvers::new(env);
     if let Some(tops) = finished.tops
         && let Err(error) =

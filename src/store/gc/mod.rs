@@ -40,6 +40,9 @@ pub(crate) struct Pruned {
     /// The files of running processes that there was no room for.
     #[serde(skip)]
     pub crowded_out: Vec<CrowdedOut>,
+    /// The age of the newest file of an ended process that was removed.
+    #[serde(skip)]
+    pub newest_removed: Option<Duration>,
 }
 
 /// Prunes the store, our maps of dead processes and, if given, our entries in perf's cache.
@@ -151,6 +154,7 @@ impl Pruner {
         }
         self.pruned.store_bytes = left.size;
         self.pruned.crowded_out = left.crowded_out;
+        self.pruned.newest_removed = left.newest_removed;
     }
 
     /// No writer holds the lock, so any temporary file is from one that was killed.

@@ -190,6 +190,8 @@ pub(super) struct Remainder {
     directories_in_use: FxHashSet<PathBuf>,
     /// The files of running processes that there was no room for.
     pub crowded_out: Vec<CrowdedOut>,
+    /// The age of the newest file of an ended process that has gone.
+    pub newest_removed: Option<Duration>,
 }
 
 impl Remainder {
@@ -261,6 +263,8 @@ impl Policy {
                     path: owned.file.path.clone(),
                     process: owned.running,
                 });
+            } else {
+                left.newest_removed = Some(owned.file.age);
             }
             for digest in &owned.objects {
                 let count = users.entry(*digest).or_default();

@@ -114,6 +114,9 @@ pub(super) fn run(env: &Env, selector: Selector, mut perf: Invocation) -> Result
         {
             log::warn_error(&error);
         }
+        if let Ok(store) = env.store() {
+            store.warn_of_lost_files();
+        }
         let injected = inject_files(
             env,
             &unfinished,
