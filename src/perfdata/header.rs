@@ -9,6 +9,7 @@
 use super::attr::Events;
 use super::features::{self, RecordingInfo};
 use super::fields::{Fields, words};
+use super::raw::kind;
 use crate::base::addr::{FileOffset, Span};
 use crate::base::error::invalid;
 use crate::sys::blob::Blob;
@@ -72,26 +73,50 @@ pub(crate) fn joined() -> io::Error {
     )
 }
 
-/// Fails if another recording follows the last section of a file. In pipe mode, the reader of the records finds that out.
+/// Fails if another recording follows this one in its file. In pipe mode, the reader of the records finds that out.
 pub(super) fn check_is_alone(file: &Blob) -> io::Result<()> {
     let start = file.read(0, file.len().min(PIPE_SIZE))?;
     if !matches!(is_pipe(&start), Ok(false)) {
         return Ok(());
     }
     let (header, _) = Header::read(file)?;
-    let sections = header.features.iter().map(|(_, section)| section.end);
-    let end = sections.fold(header.data.end, FileOffset::max);
+    // A recording that was cut in its data has no feature table. A later cut may leave no sign but the next recording.
+    let earliest_end = if header.unfinished {
+        header.data.start
+    } else {
+        header.data.end
+    };
 
-    // Our appendix may come first. A chunk is searched with the end of the one before, where the magic may begin.
+    // A chunk is searched with the end of the one before, where the magic may begin.
+    let rest = file.slice(earliest_end.0, u64::MAX);
     let mut window = Vec::new();
-    file.slice(end.0, u64::MAX).for_each_chunk(|chunk| {
-        window.drain(..window.len().saturating_sub(MAGIC.len()));
+    let mut window_start = 0;
+    rest.for_each_chunk(|chunk| {
+        let searched = window.len().saturating_sub(MAGIC.len() - 1);
+        window.drain(..searched);
+        window_start += searched as u64;
         window.extend_from_slice(chunk);
-        match memchr::memmem::find(&window, MAGIC) {
-            Some(_) => Err(joined()),
-            None => Ok(()),
+        for offset in memchr::memmem::find_iter(&window, MAGIC) {
+            if starts_recording(&rest.slice(window_start + offset as u64, u64::MAX)) == Some(true) {
+                return Err(joined());
+            }
         }
+        Ok(())
     })
+}
+
+/// Whether the magic at the start of `bytes` is followed by a recording's first event. A sample of perf's own stack
+/// may hold a header too, but no more than that.
+fn starts_recording(bytes: &Blob) -> Option<bool> {
+    let u32_at = |offset: u64| Fields(&bytes.read(offset, 4).ok()?).u32();
+    if is_pipe(&bytes.read(0, PIPE_SIZE).ok()?).ok()? {
+        return Some(u32_at(PIPE_SIZE)? == kind::HEADER_ATTR);
+    }
+    let header = bytes.read(0, FILE_SIZE).ok()?;
+    let header = Header::take_sections(&mut Fields(&header).at(PIPE_SIZE as usize))?;
+    // An attribute has its type first, and then its own size.
+    let own_size = u32_at(header.attrs.start.0.checked_add(4)?)?;
+    Some(u64::from(own_size) + SECTION_SIZE as u64 == header.attr_size)
 }
 
 pub(super) fn take_section(fields: &mut Fields<'_>) -> Option<Span<FileOffset>> {

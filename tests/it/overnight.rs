@@ -182,6 +182,29 @@ fn of_several_copies_of_a_recording_the_best_counts_once_whatever_its_file_s_tim
 }
 
 #[test]
+fn a_file_whose_perf_was_killed_adds_to_the_event_of_the_others() {
+    let lab = lab!("perf");
+    // The size of the data is the last thing that perf writes.
+    lab.sh(
+        "cc -O1 $F/split.c -o app; mkdir night
+        for name in a b; do $PERF record -e cpu-clock:upp -k mono -o night/$name.data -- ./app 100 > out; done
+        read -r start size < <(od -An -tu8 -j40 -N16 night/a.data); truncate -s $((start + size)) night/a.data
+        dd if=/dev/zero of=night/a.data bs=8 seek=6 count=1 conv=notrunc status=none",
+    );
+    let samples = |inputs: &str| -> u64 {
+        let sum = "awk '{ sum += $NF } END { print sum }'";
+        let folded = lab.sh(&format!(
+            "perfmap-gen report -i {inputs} --format folded | {sum}"
+        ));
+        folded.stdout.trim().parse().unwrap()
+    };
+    assert_eq!(
+        samples("night"),
+        samples("night/a.data") + samples("night/b.data")
+    );
+}
+
+#[test]
 fn joined_files_are_refused_and_so_is_a_time_of_day_for_a_file_with_no_clock() {
     let lab = lab!("perf");
     lab.sh(
@@ -194,6 +217,17 @@ fn joined_files_are_refused_and_so_is_a_time_of_day_for_a_file_with_no_clock() {
     for file in ["plain.data", "fixed.data", "stream.data", "pack.tar"] {
         lab.run(&format!(
             "cat {file} {file} > joined; perfmap-gen report -i joined"
+        ))
+        .exits(1)
+        .says("`cat`");
+    }
+    for (cut, second) in [
+        ("/ 4", "clocked.data"),
+        ("/ 4", "stream.data"),
+        ("- 20", "clocked.data"),
+    ] {
+        lab.run(&format!(
+            "(head -c $(($(stat -c %s plain.data) {cut})) plain.data; cat {second}) > joined; perfmap-gen report -i joined"
         ))
         .exits(1)
         .says("`cat`");
