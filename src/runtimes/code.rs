@@ -86,6 +86,11 @@ impl JitCode {
         !self.layers.is_empty()
     }
 
+    /// Whether its logs are known to have all the code that the process had made by `time`.
+    pub fn is_complete_at(&self, time: u64) -> bool {
+        self.listing == Completeness::Complete && time < self.known_until
+    }
+
     /// The latest that the process can have begun to list code in a log of its own.
     pub fn first_listed_by(&self) -> Option<u64> {
         let layers = self.layers.iter();

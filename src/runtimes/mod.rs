@@ -36,6 +36,6 @@ pub(crate) mod v8;
 pub(crate) use code::JitCode;
 pub(crate) use growing::GrowingMaps;
 pub(crate) use inherited::Inherited;
-pub(crate) use layer::{FunctionRef, Owner};
+pub(crate) use layer::{FunctionRef, LoadPhase, Owner};
 pub(crate) use log::{Arrival, Growing, Log, LogFacts, LogFormat};
 pub(crate) use scope::{Completeness, Delivery, LogScope};

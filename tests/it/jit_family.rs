@@ -74,6 +74,37 @@ fn a_child_may_have_listed_in_its_parent_s_log_before_it_opened_its_own() {
 }
 
 #[test]
+fn a_child_s_function_is_unproven_before_its_line_if_the_parent_s_log_is_lost() {
+    let lab = lab!("root" "perf");
+    build(&lab, "");
+    let steps = "compile,0,64 fork run,jit,0,60 compile,0,65 sleep,30 run,jit,0,60 exit";
+    for (listing, more_steps, afterwards) in [
+        ("AppendedMap", "", "rm $(grep -l fn_64 /tmp/perf-*.map)"),
+        ("Jitdump", "", "rm $(grep -l fn_64 /tmp/jit-*.dump)"),
+        ("Jitdump", "exec,app sleep,30 compile,1,66", "true"),
+    ] {
+        lab.write(
+            "record.sh",
+            format!(
+                "mount -t tmpfs none /tmp
+                LISTING={listing} $PERF record $SAMPLING -o perf.data -- ./app {steps} {more_steps}
+                {afterwards}
+                perfmap-gen inject --in-place -i perf.data"
+            ),
+        );
+        lab.sh("unshare --mount sh -e record.sh");
+        let script = lab.sh("$PERF script -F comm,ip,sym").stdout;
+        let named_fn_65 = |thread: &str| {
+            let has_thread = |line: &&str| line.trim().starts_with(thread);
+            let of_thread = script.lines().filter(has_thread);
+            of_thread.filter(|line| line.ends_with(" fn_65")).count()
+        };
+        assert_eq!(named_fn_65("fn_64"), 0, "{listing} {more_steps}: {script}");
+        assert!(named_fn_65("fn_65") > 0, "{listing} {more_steps}: {script}");
+    }
+}
+
+#[test]
 fn a_parent_has_the_function_that_its_child_has_put_in_their_shared_memory() {
     let lab = lab!("root" "perf");
     let in_memfd = r#"s/MAP_PRIVATE | MAP_ANONYMOUS, -1/MAP_SHARED, ({ int fd = memfd_create("code", 0); !ftruncate(fd, 1 << 16) * fd; })/"#;

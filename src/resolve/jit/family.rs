@@ -3,6 +3,7 @@
 //! A forked child is a worker until it has a log of its own. It may list its code in its parent's, through a descriptor that
 //! it has inherited, and that code is then not in the parent's memory unless the memory is shared too.
 
+use crate::base::addr::{ProcessAddr, Span};
 use crate::perfdata::record::{FileId, Mmap};
 use crate::perfdata::recording::timeline::{AddressSpaceId, MapId};
 use crate::resolve::Resolver;
@@ -111,6 +112,33 @@ impl Resolver<'_> {
             return None;
         }
         Some(space.since..first_listed.map_or(end, |time| time.min(end)))
+    }
+
+    /// Whether a forked child may have inherited code at `addr` that no log lists, as when its parent's log was
+    /// deleted or emptied before it was read. It narrows `span` to the addresses that have the same answer.
+    pub(super) fn may_inherit_unlisted_code(
+        &self,
+        space: AddressSpaceId,
+        addr: ProcessAddr,
+        span: &mut Span<ProcessAddr>,
+    ) -> bool {
+        let timeline = self.timeline();
+        for child in timeline.lineage(space) {
+            let Some(parent) = timeline.space(child).parent else {
+                break;
+            };
+            let fork = timeline.space(child).since;
+            let inherited = timeline.lookup(parent, addr, fork);
+            *span = span.intersect(inherited.span).unwrap_or_default();
+            if inherited.owner.is_none() {
+                break;
+            }
+            let code = self.jit_code(parent);
+            if !code.is_some_and(|code| code.is_complete_at(fork)) {
+                return true;
+            }
+        }
+        false
     }
 
     pub(super) fn is_known_jit(&self, space: AddressSpaceId) -> bool {

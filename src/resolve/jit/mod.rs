@@ -26,7 +26,7 @@ use crate::perfdata::recording::findings::{FoundJitFunction, JitOwner};
 use crate::perfdata::recording::timeline::{AddressSpaceId, Hit, MapId};
 use crate::perfdata::recording::{Cursor, JitIndex};
 use crate::runtimes::GrowingMaps;
-use crate::runtimes::{FunctionRef, JitCode, Owner};
+use crate::runtimes::{FunctionRef, JitCode, LoadPhase, Owner};
 use crate::symbols::Binary;
 use crate::symbols::mapped_binary::MappedBinary;
 use indexmap::IndexMap;
@@ -153,10 +153,16 @@ impl JitIndex for Resolver<'_> {
         }
         let mut function = None;
         if let Some(code) = self.jit_code(space) {
-            let logged = match self.sharers(space, mapping) {
+            let mut logged = match self.sharers(space, mapping) {
                 Some(sharers) => code.in_shared_memory(&sharers.code, addr, time),
                 None => code.at(addr, time),
             };
+            // A function that may not have come yet is proven only if nothing was there before it.
+            if let Some(Owner::Function(arriving, LoadPhase::Arriving)) = &mut logged.owner
+                && self.may_inherit_unlisted_code(space, addr, &mut logged.span)
+            {
+                arriving.is_proven = false;
+            }
             hit.narrow(&logged);
             function = logged
                 .owner
