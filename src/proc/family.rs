@@ -20,6 +20,11 @@ impl Process {
         (parent.stat()?.stack == stat.stack).then_some(parent)
     }
 
+    /// Whether it has not run another program since it was forked.
+    pub fn is_forked(&self) -> bool {
+        self.stat().is_some_and(|stat| stat.is_forked_without_exec)
+    }
+
     /// Whether any of its children still runs the same program.
     pub fn has_forks(&self) -> bool {
         let children = self.children().into_iter();

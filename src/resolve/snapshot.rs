@@ -36,6 +36,9 @@ pub(crate) struct Identity {
     /// The processes whose JIT code it may have inherited: the one that forked it, then that one's, and so on.
     #[serde(rename = "forebears", default, skip_serializing_if = "Vec::is_empty")]
     pub ancestors: Vec<ProcessId>,
+    /// Whether it still runs the program that it was forked in. The process that forked it may be gone.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_forked: bool,
     /// Whether it is a JIT that we do not know, and has been seen with a child that runs the same program.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub has_forks: bool,
@@ -67,6 +70,7 @@ impl Identity {
         self.leader = self.leader.or(earlier.leader);
         self.guest_command = self.guest_command.take().or(earlier.guest_command);
         self.foreign |= earlier.foreign;
+        self.is_forked |= earlier.is_forked;
         self.has_forks |= earlier.has_forks;
         self.lists_code |= earlier.lists_code;
         self.omits_code |= earlier.omits_code;

@@ -86,9 +86,12 @@ impl JitCode {
         !self.layers.is_empty()
     }
 
-    /// Whether its logs are known to have all the code that the process had made by `time`.
-    pub fn is_complete_at(&self, time: u64) -> bool {
-        self.listing == Completeness::Complete && time < self.known_until
+    /// Whether its parent's logs are known to have all the code that the parent had made by the fork.
+    pub fn knows_parent_s_code(&self) -> bool {
+        self.inherited.as_ref().is_some_and(|parent| {
+            parent.code.listing == Completeness::Complete
+                && parent.fork.end < parent.code.known_until
+        })
     }
 
     /// The latest that the process can have begun to list code in a log of its own.

@@ -73,6 +73,19 @@ fn a_child_may_have_listed_in_its_parent_s_log_before_it_opened_its_own() {
     }
 }
 
+/// The workload names its thread after the function that it runs.
+#[track_caller]
+fn assert_only_the_second_function_is_called_fn_65(lab: &Lab) {
+    let script = lab.sh("$PERF script -F comm,ip,sym").stdout;
+    let samples = |thread: &str, name: &str| {
+        let is_wanted = |line: &&str| line.trim().starts_with(thread) && line.ends_with(name);
+        script.lines().filter(is_wanted).count()
+    };
+    assert!(samples("fn_64", "") > 0, "{script}");
+    assert_eq!(samples("fn_64", " fn_65"), 0, "{script}");
+    assert!(samples("fn_65", " fn_65") > 0, "{script}");
+}
+
 #[test]
 fn a_child_s_function_is_unproven_before_its_line_if_the_parent_s_log_is_lost() {
     let lab = lab!("root" "perf");
@@ -93,15 +106,30 @@ fn a_child_s_function_is_unproven_before_its_line_if_the_parent_s_log_is_lost() 
             ),
         );
         lab.sh("unshare --mount sh -e record.sh");
-        let script = lab.sh("$PERF script -F comm,ip,sym").stdout;
-        let named_fn_65 = |thread: &str| {
-            let has_thread = |line: &&str| line.trim().starts_with(thread);
-            let of_thread = script.lines().filter(has_thread);
-            of_thread.filter(|line| line.ends_with(" fn_65")).count()
-        };
-        assert_eq!(named_fn_65("fn_64"), 0, "{listing} {more_steps}: {script}");
-        assert!(named_fn_65("fn_65") > 0, "{listing} {more_steps}: {script}");
+        assert_only_the_second_function_is_called_fn_65(&lab);
     }
+}
+
+#[test]
+fn so_is_that_of_a_child_that_was_forked_before_the_recording() {
+    let lab = lab!("root" "perf");
+    // The parent closes its map, which could otherwise still be read through its descriptor.
+    build(&lab, "s/^  int status;/& fclose(list);/");
+    let steps = "compile,0,64 fork compile,1,66 ask,ready run,jit,0,60 compile,0,65 sleep,30 run,jit,0,60 ask,done exit";
+    let mut family = lab.start(&format!("env LISTING=AppendedMap {BOXED} $PWD/app {steps}"));
+    let child = family.innermost();
+    lab.sh(&format!(
+        "rm $(grep -l fn_64 /proc/{child}/root/tmp/perf-*.map)"
+    ));
+    let mut perf = lab.start(&format!(
+        "$PERF record $SAMPLING -o perf.data -p {child} -- sh -c 'echo ready; read line'"
+    ));
+    family.send_line();
+    family.wait_for("done", 1);
+    perf.send_line();
+    assert_eq!(perf.wait(), 0);
+    lab.sh("perfmap-gen inject --in-place -i perf.data");
+    assert_only_the_second_function_is_called_fn_65(&lab);
 }
 
 #[test]

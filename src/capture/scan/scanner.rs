@@ -316,6 +316,7 @@ fn describe_jit(scan: &mut ProcessScan) {
         .take(MOST_ANCESTORS)
         .map(|ancestor| ancestor.id)
         .collect();
+    scan.identity.is_forked = scan.process.is_forked();
     scan.identity.lists_code = !scan.markers.is_empty();
     if let Some(runtime) = scan.runtime() {
         let settings = scan.process.settings();

@@ -124,21 +124,30 @@ impl Resolver<'_> {
     ) -> bool {
         let timeline = self.timeline();
         for child in timeline.lineage(space) {
-            let Some(parent) = timeline.space(child).parent else {
+            if !self.is_forked(child) {
                 break;
-            };
-            let fork = timeline.space(child).since;
-            let inherited = timeline.lookup(parent, addr, fork);
+            }
+            let inherited = timeline.lookup(child, addr, timeline.space(child).since);
             *span = span.intersect(inherited.span).unwrap_or_default();
             if inherited.owner.is_none() {
                 break;
             }
-            let code = self.jit_code(parent);
-            if !code.is_some_and(|code| code.is_complete_at(fork)) {
+            let code = self.jit_code(child);
+            if !code.is_some_and(|code| code.knows_parent_s_code()) {
                 return true;
             }
         }
         false
+    }
+
+    /// Whether an address space began as a copy of another. That of a gVisor stub says nothing about its guest's.
+    fn is_forked(&self, id: AddressSpaceId) -> bool {
+        let space = self.timeline().space(id);
+        let was_forked_before = || {
+            let snapshots = self.jit_snapshots(id);
+            space.since == 0 && snapshots.iter().any(|own| own.process.is_forked)
+        };
+        (space.parent.is_some() || was_forked_before()) && !self.is_stub(id)
     }
 
     pub(super) fn is_known_jit(&self, space: AddressSpaceId) -> bool {
