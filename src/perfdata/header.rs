@@ -86,23 +86,26 @@ pub(super) fn check_is_alone(file: &Blob) -> io::Result<()> {
     } else {
         header.data.end
     };
+    let sections = header.features.iter().map(|(_, section)| section.end);
+    let stated_end = sections.fold(header.data.end, FileOffset::max);
 
     // A chunk is searched with the end of the one before, where the magic may begin.
-    let rest = file.slice(earliest_end.0, u64::MAX);
     let mut window = Vec::new();
-    let mut window_start = 0;
-    rest.for_each_chunk(|chunk| {
-        let searched = window.len().saturating_sub(MAGIC.len() - 1);
-        window.drain(..searched);
-        window_start += searched as u64;
-        window.extend_from_slice(chunk);
-        for offset in memchr::memmem::find_iter(&window, MAGIC) {
-            if starts_recording(&rest.slice(window_start + offset as u64, u64::MAX)) == Some(true) {
-                return Err(joined());
+    let mut window_start = earliest_end.0;
+    file.slice(earliest_end.0, u64::MAX)
+        .for_each_chunk(|chunk| {
+            let searched = window.len().saturating_sub(MAGIC.len() - 1);
+            window.drain(..searched);
+            window_start += searched as u64;
+            window.extend_from_slice(chunk);
+            for offset in memchr::memmem::find_iter(&window, MAGIC) {
+                let at = window_start + offset as u64;
+                if at >= stated_end.0 || starts_recording(&file.slice(at, u64::MAX)) == Some(true) {
+                    return Err(joined());
+                }
             }
-        }
-        Ok(())
-    })
+            Ok(())
+        })
 }
 
 /// Whether the magic at the start of `bytes` is followed by a recording's first event. A sample of perf's own stack

@@ -232,6 +232,9 @@ fn joined_files_are_refused_and_so_is_a_time_of_day_for_a_file_with_no_clock() {
         .exits(1)
         .says("`cat`");
     }
+    lab.run("(cat plain.data; head -c 20 clocked.data) > joined; perfmap-gen report -i joined")
+        .exits(1)
+        .says("`cat`");
     lab.run("cat stream.data short | perfmap-gen inject -i - -o out")
         .exits(1)
         .says("`cat`");
