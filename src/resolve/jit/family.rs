@@ -142,12 +142,17 @@ impl Resolver<'_> {
 
     /// Whether an address space began as a copy of another. That of a gVisor stub says nothing about its guest's.
     fn is_forked(&self, id: AddressSpaceId) -> bool {
+        if let Some(&known) = self.jits.is_forked.borrow().get(&id) {
+            return known;
+        }
         let space = self.timeline().space(id);
         let was_forked_before = || {
             let snapshots = self.jit_snapshots(id);
             space.since == 0 && snapshots.iter().any(|own| own.process.is_forked)
         };
-        (space.parent.is_some() || was_forked_before()) && !self.is_stub(id)
+        let is_forked = (space.parent.is_some() || was_forked_before()) && !self.is_stub(id);
+        self.jits.is_forked.borrow_mut().insert(id, is_forked);
+        is_forked
     }
 
     pub(super) fn is_known_jit(&self, space: AddressSpaceId) -> bool {

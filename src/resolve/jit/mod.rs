@@ -71,6 +71,7 @@ pub(super) struct Jits {
     functions: RefCell<IndexMap<(usize, usize), Sampled, FxBuildHasher>>,
     brought_listed_code: RefCell<FxHashMap<(AddressSpaceId, MapId), bool>>,
     advice: RefCell<FxHashMap<AddressSpaceId, advice::Advice>>,
+    is_forked: RefCell<FxHashMap<AddressSpaceId, bool>>,
     perf_may_misread_map: RefCell<FxHashMap<AddressSpaceId, bool>>,
     sharers: RefCell<FxHashMap<(AddressSpaceId, MapId), Option<family::Sharers>>>,
     /// For each piece of shared memory, the code of the processes that have it and that have logs.
